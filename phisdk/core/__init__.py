@@ -1,0 +1,1 @@
+"""Places, types, devices, memory and tensors. Nothing here knows about ops or plugins."""

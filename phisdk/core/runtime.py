@@ -1,0 +1,200 @@
+"""The policy around one open device: memory, copies, waiting and failure."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from phisdk.core.allocator import CachingAllocator, MemoryStats, block_size
+from phisdk.core.derived import DERIVED
+from phisdk.core.device import ArrayDevice, Bytes, Device, HostDevice
+from phisdk.core.errors import DeviceError, DeviceLostError, OutOfMemoryError, PhiError
+from phisdk.core.late_errors import LateErrors
+from phisdk.core.locks import fork_safe_lock
+from phisdk.core.place import CPU, Place
+from phisdk.core.storage import PooledStorage, Storage
+
+_T = TypeVar("_T")
+
+SNAPSHOT_LIMIT = 64 << 10
+"""A borrowed source up to this size is copied, which is cheaper than waiting for the queue."""
+IN_FLIGHT_LIMIT = 64 << 20
+
+
+class Runtime:
+    """Wraps a plugin's `Device`. All memory traffic goes through here."""
+
+    def __init__(self, place: Place, device: Device) -> None:
+        self.place, self.device = place, device
+        self.arrays = device if isinstance(device, ArrayDevice) else None
+        self.allocator = CachingAllocator(device, self.synchronize)
+        self.lost = ""
+        self.partial_writes = fork_safe_lock()
+        """Held while the host rewrites a span that other views may share."""
+        self._in_flight: list[Bytes] = []
+        self._in_flight_bytes = 0
+        self._late: LateErrors | None = None
+        _OPEN.add(self)
+
+    @property
+    def late_errors(self) -> LateErrors:
+        with self.partial_writes:
+            if self._late is None:
+                self._late = self._guarded("set-up", LateErrors, self)
+            return self._late
+
+    def allocate(self, nbytes: int) -> Storage:
+        if self.lost:
+            self.check()
+        if self.arrays:
+            handle = self.retrying(nbytes, self.device.alloc, max(nbytes, 1))
+            return Storage(self, handle, nbytes, self.place is CPU)
+        block = block_size(nbytes)
+        storage = PooledStorage(self, self.retrying(nbytes, self.allocator.allocate, block), nbytes)
+        storage.block = block
+        return storage
+
+    def retrying(self, nbytes: int, allocate: Callable[..., _T], *args: Any) -> _T:
+        """`allocate(*args)`, once more after emptying every cache if memory ran out."""
+        try:
+            return allocate(*args)
+        except Exception as error:
+            if not self._is_out_of_memory(error):
+                raise self.failure(f"allocating {nbytes:,} bytes", error)  # noqa: B904
+        gc.collect()
+        self.empty_cache()
+        try:
+            return allocate(*args)
+        except Exception as error:
+            if not self._is_out_of_memory(error):
+                raise self.failure(f"allocating {nbytes:,} bytes", error)  # noqa: B904
+            sizes = [f"tried to allocate {nbytes:,} bytes"]
+            if not self.arrays:
+                sizes.append(f"{self.allocator.allocated:,} are in use")
+            if self.device.capacity:
+                sizes.append(f"the capacity is {self.device.capacity:,}")
+            raise OutOfMemoryError(f"{self.place} is out of memory: {', '.join(sizes)}") from error
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        if self.arrays:
+            return self.arrays.is_out_of_memory(error)
+        return isinstance(error, MemoryError)
+
+    def empty_cache(self) -> None:
+        DERIVED.clear()
+        self._guarded("freeing memory", (self.arrays or self.allocator).empty_cache)
+
+    def memory_stats(self) -> MemoryStats:
+        """All zero on an `ArrayDevice`, whose library keeps its own accounts."""
+        return MemoryStats(self.allocator.allocated, self.allocator.peak, self.allocator.reserved)
+
+    def reset_peak(self) -> None:
+        self.allocator.peak = self.allocator.allocated
+
+    def write(self, handle: Any, offset: int, host: Bytes, *, owned: bool = False) -> None:
+        """Copy to the device. The caller may change `host` afterwards unless it is `owned`."""
+        if not self.device.queues_writes:
+            return self._guarded("a copy from the host", self.device.write, handle, offset, host)
+        if not owned and len(host) <= SNAPSHOT_LIMIT:
+            host, owned = host.copy(), True
+        self._guarded("a copy from the host", self.device.write, handle, offset, host)
+        self._in_flight.append(host)
+        self._in_flight_bytes += max(len(host), 4096)
+        if not owned or self._in_flight_bytes > IN_FLIGHT_LIMIT:
+            self.synchronize()
+
+    def read(self, handle: Any, offset: int, host: Bytes) -> None:
+        self._guarded("a copy to the host", self.device.read, handle, offset, host)
+        self.synchronize()
+
+    def copy_directly(
+        self, handle: Any, offset: int, peer: Runtime, source: Any, start: int, nbytes: int
+    ) -> bool:
+        """Copy from `peer` without the host, if either plugin offers that."""
+        if peer is not self:
+            peer.synchronize()
+        doing = f"a copy from {peer.place}"
+        pull = (handle, offset, peer.device, source, start, nbytes)
+        if self._guarded(doing, self.device.copy, *pull):
+            # The peer may reuse its memory as soon as we return.
+            if peer is not self:
+                self.synchronize()
+            return True
+        if peer is self or type(peer.device).copy_to is Device.copy_to:
+            return False
+        self.synchronize()
+        push = (source, start, self.device, handle, offset, nbytes)
+        pushed: bool = peer._guarded(f"a copy to {self.place}", peer.device.copy_to, *push)
+        peer.synchronize()
+        return pushed
+
+    def synchronize(self) -> None:
+        """Wait for the queue, and raise any error that its work met."""
+        finishing = self._in_flight[:]
+        self._guarded("queued work", self.device.synchronize)
+        if finishing:
+            with self.partial_writes:
+                done = set(map(id, finishing))
+                count = sum(id(host) in done for host in self._in_flight[: len(finishing)])
+                del self._in_flight[:count]
+                self._in_flight_bytes = 0
+        if self._late and self._late.armed:
+            self._guarded("queued work", self._late.raise_pending)
+
+    def check(self) -> None:
+        if self.lost:
+            raise DeviceLostError(f"{self.place} is lost: {self.lost}")
+
+    def failure(
+        self, doing: str, error: Exception, kind: type[DeviceError] = DeviceError
+    ) -> Exception:
+        """What to raise for a plugin's `error`: the SDK's own errors keep their type."""
+        if isinstance(error, DeviceLostError) and not self.lost:
+            self.lost = str(error)
+        if getattr(error, "located", False):
+            return error
+        message = f"{doing} failed on {self.place}: "
+        if isinstance(error, PhiError):
+            located: Exception = type(error)(f"{message}{error}")
+        elif self._is_out_of_memory(error):
+            located = OutOfMemoryError(f"{message}out of memory. {error}")
+        else:
+            located = kind(f"{message}{type(error).__name__}: {error}")
+        located.__cause__ = error
+        located.located = True  # type: ignore[attr-defined]
+        return located
+
+    def _guarded(self, doing: str, call: Callable[..., _T], *args: Any) -> _T:
+        if self.lost:
+            self.check()
+        try:
+            return call(*args)
+        except Exception as error:
+            raise self.failure(doing, error)  # noqa: B904 (`failure` sets the cause)
+
+
+_OPEN: WeakSet[Runtime] = WeakSet()
+HOST = Runtime(CPU, HostDevice(0))
+
+
+@atexit.register
+def _finish_queued_work() -> None:
+    """A driver still reading host memory while the interpreter frees it would crash."""
+    for runtime in list(_OPEN):
+        with contextlib.suppress(PhiError):
+            runtime.synchronize()
+
+
+def _disown_after_fork() -> None:
+    for runtime in _OPEN:
+        if not runtime.device.survives_fork:
+            runtime.lost = "it was opened before this process forked; use the 'spawn' start method"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)

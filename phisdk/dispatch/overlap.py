@@ -1,0 +1,55 @@
+"""Writes that share memory with what the same call reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from phisdk.core.errors import OverlapError
+from phisdk.core.tensor import Tensor
+from phisdk.core.transfer import move
+from phisdk.dispatch.context import KernelContext
+from phisdk.dispatch.launcher import Runner
+
+
+def guard_overlap(ctx: KernelContext, run: Runner) -> Runner:
+    """Refuse what PyTorch refuses. Any other input that a write could clobber is copied first."""
+    count = len(ctx.inputs)
+    writes = [*ctx.mutated, *range(count, count + len(ctx.outputs) * ctx.has_out)]
+    reads = [slot for slot in ctx.tensors if slot not in ctx.mutated]
+    pairs = [(write, read) for write in writes for read in reads]
+    if not pairs:
+        return run
+    elementwise = ctx.op.pointwise and len(writes) == 1
+    strict = ctx.op.pointwise or bool(ctx.mutated)
+
+    def guarded(*values: Any) -> Any:
+        for write, read in pairs:
+            target, source = values[write], values[read]
+            if target._storage is not source._storage or (elementwise and target is source):
+                continue
+            if _clobbers(ctx, target, source, elementwise, strict):
+                copy = move(source, source.storage.runtime)
+                values = (*values[:read], copy, *values[read + 1 :])
+        return run(*values)
+
+    return guarded
+
+
+def _clobbers(
+    ctx: KernelContext, target: Tensor, source: Tensor, elementwise: bool, strict: bool
+) -> bool:
+    if target is not source and target._storage is ctx.runtime:
+        return False  # Both are fresh arrays, of which no view exists.
+    a, b = target.meta, source.meta
+    start, end = target.byte_offset, target.byte_offset + a.span * a.dtype.itemsize
+    other, other_end = source.byte_offset, source.byte_offset + b.span * b.dtype.itemsize
+    if max(start, other) >= min(end, other_end):
+        return False
+    if (start, end) == (other, other_end) and a.shape == b.shape and a.has_strides(b.strides):
+        return not elementwise
+    if strict and a.is_dense and b.is_dense and (start, end, a.strides) != (other, other_end, b.strides):
+        raise OverlapError(
+            f"{ctx.op}: some elements of the input tensor and the written-to tensor refer to a "
+            "single memory location; clone() the input first"
+        )
+    return True

@@ -1,0 +1,109 @@
+"""Compile one specialisation of a kernel, and load it onto a device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import driver
+
+from . import LOCK
+
+Path = tuple[int, ...]
+Target = tuple[str, int | str, int]  # backend, architecture, lanes in a warp
+# Called as run(x, y, z, stream, function, metadata, None, None, None, *arguments).
+Loaded = tuple[Callable[..., None], Any, Any]
+
+CACHED_KERNELS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """All that decides a kernel's machine code. A path indexes nested tuple arguments."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    divisors: tuple[tuple[Path, int], ...]
+    options: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[Path, Any], ...] = dataclasses.field(compare=False)
+    # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0, so constants compare by spelling.
+    spelling: tuple[Any, ...] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        spelling = tuple((path, _spell(value)) for path, value in self.constants)
+        object.__setattr__(self, "spelling", spelling)
+
+
+def _spell(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_spell, value))
+    return value if is_kernel(value) else repr(value)
+
+
+def is_kernel(value: object) -> bool:
+    return isinstance(value, triton.JITFunction)
+
+
+def constexpr_positions(kernel: Any) -> list[int]:
+    return kernel.constexprs
+
+
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def _compile(signature: Signature, target: Target) -> Any:
+    kernel = signature.kernel
+    source = ASTSource(
+        kernel,
+        dict(zip(kernel.arg_names, signature.types, strict=True)),
+        dict(signature.constants),
+        {path: [["tt.divisibility", divisor]] for path, divisor in signature.divisors},
+    )
+    return triton.compile(source, target=GPUTarget(*target), options=dict(signature.options))
+
+
+def compile_kernel(signature: Signature, target: Target) -> Any:
+    """Needs no GPU. Binaries also persist in Triton's own disk cache."""
+    with LOCK:
+        return _compile(signature, target)
+
+
+def compile_together(jobs: Iterable[tuple[Signature, Target]]) -> None:
+    """Fill the cache from several threads; LLVM and the assembler release the GIL."""
+    with LOCK, ThreadPoolExecutor() as pool:
+        for done in [pool.submit(_compile, *job) for job in set(jobs)]:
+            done.result()
+
+
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def _instance(signature: Signature, target: Target, owner: Any, index: int) -> Any:
+    """A compiled kernel belongs to the device that first runs it, so each gets a copy."""
+    compiled = _compile(signature, target)
+    return type(compiled)(compiled.src, compiled.metadata_group, compiled.hash)
+
+
+def load_kernel(signature: Signature, target: Target, index: int) -> tuple[Loaded, Any]:
+    """The launcher on the current device, and the object that keeps its code loaded."""
+    with LOCK:
+        compiled = _instance(signature, target, driver.active, index)
+        run = compiled.run
+    return (run, compiled.function, compiled.packed_metadata), compiled
+
+
+def active_driver() -> Any:
+    """Offers get_current_device, set_current_device and get_current_stream."""
+    return driver.active
+
+
+def describe_current_device() -> tuple[Target, int]:
+    """The target of the current device, and the shared memory that one program may use."""
+    active = driver.active
+    target = active.get_current_target()
+    shared = active.utils.get_device_properties(active.get_current_device())["max_shared_mem"]
+    return (target.backend, target.arch, target.warp_size), shared
+
+
+def cuobjdump_path() -> str:
+    return triton.knobs.nvidia.cuobjdump.path

@@ -1,0 +1,107 @@
+"""What matmul and convolution do with a finished tile: bias, activation, fused work, store.
+
+A view is (pointer, batch strides, row stride, column stride), with None for a stride that
+broadcasts. An ending is (batch sizes, rows, columns, output view, bias view, operand views).
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .activations import activate, require_activation
+from .indexing import offset_of
+from .launch import Buffer, Scalar, Spec
+
+
+class Epilogue(NamedTuple):
+    """Elementwise work on the result before it is stored.
+
+    `function` is a jitted `f(tile, values)`. `tile` is the accumulator, after bias and activation.
+    `values[i]` is operand i in its own dtype: a tile that broadcasts against `tile` for a Spec,
+    or a run-time number for a dtype. It returns the tile to store.
+    """
+
+    function: Any
+    operands: tuple[Spec | torch.dtype, ...] = ()
+
+
+@triton.jit
+def _load(view, sizes, batch, rows, columns, m, n):
+    if view[1] is None:
+        value = view[0]
+    else:
+        start = view[0] + offset_of(batch, sizes, view[1])
+        if view[2] is None and view[3] is None:
+            value = tl.load(start)
+        elif view[2] is None:
+            value = tl.load(start + columns * view[3], columns < n, other=0)[None, :]
+        elif view[3] is None:
+            value = tl.load(start + rows * view[2], rows < m, other=0)[:, None]
+        else:
+            inside = (rows < m)[:, None] & (columns < n)[None, :]
+            cells = start + (rows * view[2])[:, None] + (columns * view[3])[None, :]
+            value = tl.load(cells, inside, other=0)
+    return value
+
+
+@triton.jit
+def finish(tile, ending, batch, rows, columns, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr):
+    if ending[4] is not None:
+        tile += _load(ending[4], ending[0], batch, rows, columns, ending[1], ending[2]).to(tile.dtype)
+    if ACTIVATION is not None:
+        tile = activate(tile, ACTIVATION)
+    if FUNCTION is not None:
+        values = ()
+        for i in tl.static_range(len(ending[5])):
+            value = _load(ending[5][i], ending[0], batch, rows, columns, ending[1], ending[2])
+            values = values + (value,)  # noqa: RUF005 (Triton has no unpacking)
+        tile = FUNCTION(tile, values)
+    start = ending[3][0] + offset_of(batch, ending[0], ending[3][1])
+    cells = start + (rows * ending[3][2])[:, None] + (columns * ending[3][3])[None, :]
+    inside = (rows < ending[1])[:, None] & (columns < ending[2])[None, :]
+    tl.store(cells, tile.to(cells.dtype.element_ty), inside)
+
+
+class Ending:
+    """The host's side of `finish`: its placeholders, and the tensors that share out's shape."""
+
+    def __init__(
+        self, out: Spec, bias: Spec | None, activation: str | None, epilogue: Epilogue | None
+    ) -> None:
+        if activation is not None:
+            require_activation(activation)
+        function, operands = epilogue or (None, ())
+        self.out, self.bias = Buffer.of(out), Buffer.of(bias)
+        self.operands: list[Buffer | Scalar] = []
+        self.specs = {self.out: out}
+        if bias and self.bias:
+            self.specs[self.bias] = bias.broadcast_to(out.shape, "bias")
+        for number, operand in enumerate(operands):
+            if isinstance(operand, Spec):
+                buffer = Buffer.of(operand)
+                self.specs[buffer] = operand.broadcast_to(out.shape, f"operand {number}")
+                self.operands.append(buffer)
+            else:
+                self.operands.append(Scalar(operand))
+        self._constants = {"ACTIVATION": activation, "FUNCTION": function}
+
+    def reshape(self, change: Callable[[Spec], Spec]) -> None:
+        self.specs = {buffer: change(spec) for buffer, spec in self.specs.items()}
+
+    def arguments(self, rows: int) -> dict[str, Any]:
+        """Once the specs have the shape (*batch, rows, columns)."""
+
+        def view(slot: Buffer | Scalar) -> tuple[Any, ...]:
+            if isinstance(slot, Scalar):
+                return slot, None, None, None
+            *batch, row, column = self.specs[slot].strides
+            if slot is self.out:
+                return slot, tuple(batch), row, column
+            return slot, tuple(batch), row or None, column or None
+
+        *sizes, _, columns = self.specs[self.out].shape
+        views = view(self.out), self.bias and view(self.bias), tuple(map(view, self.operands))
+        return {"ending": (tuple(sizes), rows, columns, *views), **self._constants}

@@ -1,0 +1,42 @@
+"""Plan a launch once per signature; then run it on buffers, compiled or interpreted."""
+
+from .arguments import Buffer, Call, Scalar, Scratch, Tiles, Varying
+from .inspection import Report, inspect_plan
+from .machine import (
+    A100,
+    H100,
+    INTERPRETER,
+    MI300X,
+    Machine,
+    machine_for,
+    running_on,
+    stand_in,
+)
+from .plan import Plan, cached_plan, forget_plans, precompile
+from .source import jit_source
+from .spec import Spec
+
+__all__ = [
+    "A100",
+    "H100",
+    "INTERPRETER",
+    "MI300X",
+    "Buffer",
+    "Call",
+    "Machine",
+    "Plan",
+    "Report",
+    "Scalar",
+    "Scratch",
+    "Spec",
+    "Tiles",
+    "Varying",
+    "cached_plan",
+    "forget_plans",
+    "inspect_plan",
+    "jit_source",
+    "machine_for",
+    "precompile",
+    "running_on",
+    "stand_in",
+]

@@ -50,7 +50,9 @@ def _load(view, sizes, batch, rows, columns, m, n):
 @triton.jit
 def finish(tile, ending, batch, rows, columns, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr):
     if ending[4] is not None:
-        tile += _load(ending[4], ending[0], batch, rows, columns, ending[1], ending[2]).to(tile.dtype)
+        tile += _load(ending[4], ending[0], batch, rows, columns, ending[1], ending[2]).to(
+            tile.dtype
+        )
     if ACTIVATION is not None:
         tile = activate(tile, ACTIVATION)
     if FUNCTION is not None:

@@ -62,7 +62,9 @@ def gated_backward(dgate, dup, dy, gate, up, sizes, width, NAME: tl.constexpr, B
     _store(dgate, place, gradient)
 
 
-def _plan(machine: Machine, kernel: Any, activation: str, shape: tuple[int, ...], **specs: Spec | None) -> Plan:
+def _plan(
+    machine: Machine, kernel: Any, activation: str, shape: tuple[int, ...], **specs: Spec | None
+) -> Plan:
     require_activation(activation)
     require_floats(**specs)
     require_shape(shape, **specs)
@@ -82,7 +84,9 @@ def _plan(machine: Machine, kernel: Any, activation: str, shape: tuple[int, ...]
 
 
 @cached_plan
-def plan_gated(machine: Machine, out: Spec, gate: Spec, up: Spec | None, *, activation: str = "silu") -> Plan:
+def plan_gated(
+    machine: Machine, out: Spec, gate: Spec, up: Spec | None, *, activation: str = "silu"
+) -> Plan:
     """`run(out, gate, up)`. The inputs may be the two halves of one projection."""
     return _plan(machine, gated_forward, activation, gate.shape, out=out, gate=gate, up=up)
 

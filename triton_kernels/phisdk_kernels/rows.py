@@ -39,7 +39,9 @@ def load_tile(view, span, columns, other, EVICTION: tl.constexpr = ""):
 
 @triton.jit
 def store_tile(view, span, columns, values):
-    tl.store(_cells(view, span, columns), values.to(view[0].dtype.element_ty), inside(span, columns))
+    tl.store(
+        _cells(view, span, columns), values.to(view[0].dtype.element_ty), inside(span, columns)
+    )
 
 
 @triton.jit
@@ -100,7 +102,9 @@ class Rows:
             if len(along) > 1 and spec.numel:
                 raise ValueError(f"the reduced axes of {name} must be contiguous with one another")
             self.views[name] = self.buffers[name], strides, steps[0]
-        self.adjacent = self.count == 1 or any(view and view[2] == 1 for view in self.views.values())
+        self.adjacent = self.count == 1 or any(
+            view and view[2] == 1 for view in self.views.values()
+        )
         count = Varying(self.count) if self.adjacent else self.count
         self.shape = (Varying(sizes[0]), *sizes[1:]), count, self.width
 

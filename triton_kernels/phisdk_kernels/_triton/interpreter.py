@@ -90,7 +90,9 @@ def _descriptor(kind: str, value: Any) -> Any:
     )
 
 
-def interpret(kernel: Any, kinds: Sequence[Any], grid: Sequence[int], values: Sequence[Any]) -> None:
+def interpret(
+    kernel: Any, kinds: Sequence[Any], grid: Sequence[int], values: Sequence[Any]
+) -> None:
     """Pointers among `values` are addresses in host memory."""
     builder = interpreter.interpreter_builder
     with LOCK, _patched(), np.errstate(all="ignore"):

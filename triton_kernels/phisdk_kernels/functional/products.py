@@ -20,7 +20,9 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) 
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None
+    ) -> Tensor:
         ctx.save_for_backward(a, b, bias)
         ctx.activation = activation
         return _product(a, b, bias, activation)
@@ -45,7 +47,9 @@ class _Matmul(torch.autograd.Function):
         return da, db, dbias, None
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
     """`activation(torch.matmul(a, b) + bias)` in one kernel."""
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError("matmul needs tensors with at least one dimension")
@@ -57,5 +61,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | N
     return (_Matmul.apply if tracked(a, b, bias) else _product)(a, b, bias, activation)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
     return matmul(x, weight.t(), bias, activation)

@@ -52,7 +52,9 @@ def _normalize(
     rstd: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     out = x.new_empty(x.shape)
-    summed = None if residual is None else x.new_empty(x.shape, dtype=torch.result_type(x, residual))
+    summed = (
+        None if residual is None else x.new_empty(x.shape, dtype=torch.result_type(x, residual))
+    )
     run(plan_norm, out, x, weight, bias, residual, summed, mean, rstd, **options)
     return out, summed
 

@@ -119,7 +119,8 @@ class Call:
         sizes = grid if isinstance(grid, tuple) else (grid,)
         self.grid = (*sizes, 1, 1)[:3]
         if len(sizes) > 3 or not all(
-            type(n) is int and 0 <= n <= most for n, most in zip(self.grid, _GRID_LIMITS, strict=True)
+            type(n) is int and 0 <= n <= most
+            for n, most in zip(self.grid, _GRID_LIMITS, strict=True)
         ):
             raise ValueError(f"a grid is up to three integers within {_GRID_LIMITS}, not {grid}")
         bound = kernel.signature.bind(*args, **kwargs)

@@ -79,7 +79,9 @@ def read_records(path: Path) -> dict[str, Record]:
     """A missing or corrupt file holds nothing, and the next tuning replaces it."""
     try:
         return {
-            key: Record(tuple(entry["settings"]), float(entry["triton_us"]), float(entry["vendor_us"]))
+            key: Record(
+                tuple(entry["settings"]), float(entry["triton_us"]), float(entry["vendor_us"])
+            )
             for key, entry in json.loads(path.read_text("utf-8")).items()
         }
     except (OSError, ValueError, TypeError, KeyError, AttributeError):

@@ -34,7 +34,9 @@ def inspect_plan(plan: Plan) -> list[Report]:
     for call in plan.calls:
         compiled = compile_kernel(call.signature(), machine.target)
         shared = compiled.metadata.shared
-        reports.append(Report(compiled.name, shared, shared <= machine.shared_bytes, **read(compiled)))
+        reports.append(
+            Report(compiled.name, shared, shared <= machine.shared_bytes, **read(compiled))
+        )
     return reports
 
 

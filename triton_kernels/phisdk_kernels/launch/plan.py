@@ -114,7 +114,9 @@ class _Writer:
     def _write_addresses(self) -> None:
         for buffer, name in self.buffers.items():
             dtype = self._constant(buffer.dtype)
-            self.lines.append(f"if type({name}) is not int: {name} = address({name}, {dtype}, device)")
+            self.lines.append(
+                f"if type({name}) is not int: {name} = address({name}, {dtype}, device)"
+            )
 
     def _write_device(self) -> None:
         machine = self.machine
@@ -136,7 +138,9 @@ class _Writer:
         names = self.buffers.values()
         any_unaligned = f"({' | '.join(names) or 0}) & {ALIGNMENT - 1}"
         if self.unaligned:
-            self.lines.append(f"if {any_unaligned}: return unaligned().run({', '.join(self.names)})")
+            self.lines.append(
+                f"if {any_unaligned}: return unaligned().run({', '.join(self.names)})"
+            )
             self.lines.append("loaded = variants[()]")
         else:
             pattern = "".join(f"{name} & {ALIGNMENT - 1} != 0, " for name in names)
@@ -146,7 +150,9 @@ class _Writer:
         grid = ", ".join(map(self._constant, call.grid))
         arguments = ", ".join(map(self._expression, call.arguments))
         self.lines.append(f"launch, function, metadata = loaded[{number}]")
-        self.lines.append(f"launch({grid}, stream, function, metadata, None, None, None, {arguments})")
+        self.lines.append(
+            f"launch({grid}, stream, function, metadata, None, None, None, {arguments})"
+        )
 
     def _expression(self, value: Any) -> str:
         if not _has_placeholder(value):

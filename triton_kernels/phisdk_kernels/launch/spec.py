@@ -50,7 +50,9 @@ class Spec(NamedTuple):
 
     def broadcast_to(self, shape: Ints, name: str) -> "Spec":
         missing = len(shape) - len(self.shape)
-        if missing < 0 or any(n not in (1, m) for n, m in zip(self.shape, shape[missing:], strict=True)):
+        if missing < 0 or any(
+            n not in (1, m) for n, m in zip(self.shape, shape[missing:], strict=True)
+        ):
             raise ValueError(f"{name} has shape {self.shape}, which does not broadcast to {shape}")
         strides = (0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
         return Spec(shape, (0,) * missing + tuple(strides), self.dtype)

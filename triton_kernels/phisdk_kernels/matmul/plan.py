@@ -66,7 +66,9 @@ def _validate(out: Spec, a: Spec, b: Spec, activation: str | None) -> None:
     if a.dtype != b.dtype:
         raise TypeError(f"matmul needs one dtype for both operands, not {a.dtype} and {b.dtype}")
     if a.dtype not in (*FLOATS, torch.float64, *(() if activation else _INTEGERS)):
-        raise TypeError(f"matmul{' with an activation' if activation else ''} cannot take {a.dtype}")
+        raise TypeError(
+            f"matmul{' with an activation' if activation else ''} cannot take {a.dtype}"
+        )
 
 
 def _transposed(spec: Spec) -> Spec:
@@ -172,7 +174,9 @@ class _Product:
     def persistent_call(self, machine: Machine, problem: MatmulProblem, tiling: Tiling) -> Call:
         def tiles(buffer: Buffer, spec: Spec, block: tuple[int, int], transposed: bool) -> Tiles:
             order = -1 if transposed else 1
-            return Tiles(buffer, spec.shape[-2:][::order], spec.strides[-2:][::order], block[::order])
+            return Tiles(
+                buffer, spec.shape[-2:][::order], spec.strides[-2:][::order], block[::order]
+            )
 
         m, n = self._rows(problem), problem.n
         programs = min(machine.processors, ceil_div(m, tiling.m) * ceil_div(n, tiling.n))

@@ -68,7 +68,9 @@ def fitting(machine: Machine, tilings: dict[Tiling, float], itemsize: int) -> di
     return fitted
 
 
-def dot_tilings(machine: Machine, dtype: torch.dtype, tf32: bool, aligned: bool) -> dict[Tiling, float]:
+def dot_tilings(
+    machine: Machine, dtype: torch.dtype, tf32: bool, aligned: bool
+) -> dict[Tiling, float]:
     if dtype == torch.float32 and not tf32:
         return fitting(machine, _FLOAT32, dtype.itemsize)
     tilings = _UNALIGNED if not aligned else _TF32 if tf32 else _HALF

@@ -96,7 +96,9 @@ def _add_parts(out, sums, parts, width, PARTS: tl.constexpr, BLOCK: tl.constexpr
         for first in range(0, parts, PARTS):
             part = first + tl.arange(0, PARTS)[:, None]
             present = (part < parts) & (columns < width)[None, :]
-            terms += tl.load(sums + part.to(tl.int64) * width + columns[None, :], present, other=0.0)
+            terms += tl.load(
+                sums + part.to(tl.int64) * width + columns[None, :], present, other=0.0
+            )
         tl.store(out + columns, tl.sum(terms, 0).to(out.dtype.element_ty), columns < width)
 
 
@@ -149,8 +151,12 @@ def plan_norm_backward(
         own = {"weight_sums": sums[0], "bias_sums": sums[1], **saved, **rows.arguments(tiling)}
         calls.append(Call(norm_backward_rows, (across, parts), **own))
     if any(results):
-        depth, block = (1, power_of_two(width, most=2**16)) if machine.wants_large_tiles else (128, 32)
+        depth, block = (
+            (1, power_of_two(width, most=2**16)) if machine.wants_large_tiles else (128, 32)
+        )
         grid = ceil_div(width, block)
-        calls.append(Call(norm_sum_parts, grid, *results, *sums, Varying(parts), width, depth, block))
+        calls.append(
+            Call(norm_sum_parts, grid, *results, *sums, Varying(parts), width, depth, block)
+        )
     gradient, upstream, source, added = rows.buffers.values()
     return Plan(machine, (gradient, *results, upstream, source, *saved.values(), added), calls)

@@ -31,8 +31,7 @@ def op(name: str | None = None, **options: Any) -> Callable[[Callable[..., Any]]
     def declare(declaration: Callable[..., Any]) -> OpFunction:
         declared = Op(name or declaration.__name__, declaration, **options)
         OPS[declared.name] = declared
-        declared.function = _function(declared)
-        return cast(OpFunction, declared.function)
+        return make_function(declared)
 
     return declare
 
@@ -82,7 +81,8 @@ def key_of({names}out):
 _COMPILED: dict[str, Any] = {}
 
 
-def _function(op: Op) -> Callable[..., Any]:
+def make_function(op: Op) -> OpFunction:
+    """The function that calls `op`."""
     source = _source(op)
     if source not in _COMPILED:
         _COMPILED[source] = compile(source, "<phisdk op>", "exec")
@@ -96,7 +96,8 @@ def _function(op: Op) -> Callable[..., Any]:
     function.__code__ = function.__code__.replace(co_name=op.name)
     function.__name__ = function.__qualname__ = op.name
     function.__module__, function.__doc__, function.op = "phisdk.ops", op.doc, op
-    return cast(Callable[..., Any], function)
+    op.function = function
+    return cast(OpFunction, function)
 
 
 def clean_arguments(op: Op, given: Sequence[Any]) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class Role(enum.Enum):
 _ROLES = {
     "Input": Role.TENSOR, "Tensor": Role.TENSOR, "Inputs": Role.TENSOR, "Tensors": Role.TENSOR,
     "Operand": Role.OPERAND, "Value": Role.OPERAND, "Operands": Role.OPERAND, "Scalar": Role.SCALAR,
+    "Expr": Role.OPERAND, "ScalarExpr": Role.SCALAR,
 }  # fmt: skip
 REQUIRED = inspect.Parameter.empty
 
@@ -142,6 +143,11 @@ def _word(value: Any) -> str:
     return str.strip(value).lower()
 
 
+def _hashable(value: Any) -> Any:
+    hash(value)
+    return value
+
+
 def _describe(value: Any) -> str:
     return repr(value.meta) if isinstance(value, Tensor) else type(value).__name__
 
@@ -157,13 +163,14 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "DataType": DataType,
     "DataLayout": DataLayout,
     "Place": Place,
+    "Hashable": _hashable,
 }
 _EXPECTED = {
     **dict.fromkeys(["Input", "Tensor"], "a tensor"),
     **dict.fromkeys(["Inputs", "Tensors"], "a list of tensors"),
-    **dict.fromkeys(["Operand", "Value"], "a tensor or a number"),
+    **dict.fromkeys(["Operand", "Value", "Expr"], "a tensor or a number"),
     **dict.fromkeys(["Dims", "Ints"], "integers"),
     "Operands": "a list of tensors or numbers",
-    "Scalar": "a number",
+    **dict.fromkeys(["Scalar", "ScalarExpr"], "a number"),
     "Dim": "int",
 }

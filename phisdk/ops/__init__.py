@@ -1,0 +1,36 @@
+"""The catalogue. Ops are named and behave as in PyTorch, and each takes `out=`.
+
+Every public function of a family module is exported here, and each elementwise op also in place,
+as `add_`.
+"""
+
+import importlib
+import pkgutil
+import sys
+from typing import Any
+
+from phisdk.core.tensor import Tensor
+from phisdk.dispatch.op import OPS
+from phisdk.ops._declare import in_place
+
+
+def _catalogue() -> dict[str, Any]:
+    found = {}
+    for family in pkgutil.iter_modules(__path__):
+        if not family.ispkg and not family.name.startswith("_"):
+            module = importlib.import_module(f"{__name__}.{family.name}")
+            for name, value in vars(module).items():
+                if name[0] != "_" and getattr(value, "__module__", "") in (__name__, module.__name__):
+                    found[name] = value
+    elementwise = [op for op in OPS.values() if op.pointwise and op.name != "where"]
+    return {f"{op.name}_": in_place(op.function) for op in elementwise} | found
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"phisdk.ops has no op named {name!r}")
+
+
+_EXPORTS = _catalogue()
+__all__ = sorted(_EXPORTS)  # noqa: PLE0605
+globals().update(_EXPORTS)
+Tensor.ops = sys.modules[__name__]

@@ -1,0 +1,107 @@
+"""Attention."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from phisdk.core.dtype import DataType, Kind
+from phisdk.core.meta import result_type
+from phisdk.core.shapes import broadcast_shapes, broadcast_strides
+from phisdk.core.tensor import Tensor
+from phisdk.dispatch.context import KernelContext
+from phisdk.dispatch.entry import op
+from phisdk.dispatch.op import Result
+from phisdk.dispatch.params import Input
+from phisdk.dispatch.samples import Data, Sample
+from phisdk.ops import scalar as s
+from phisdk.ops._declare import FLOAT, require, require_kind
+from phisdk.ops.fusion import fused
+from phisdk.ops.products import matmul
+from phisdk.ops.scalar import Expr
+
+
+def _sample(query: tuple[int, ...], key: tuple[int, ...], **options: object) -> Sample:
+    return Sample(Data(query, -1, 1), Data(key, -1, 1), Data(key, -1, 1), **options)
+
+
+@op(
+    fixed={"attn_mask": None},
+    resolved=("enable_gqa",),
+    samples=[
+        _sample((2, 3, 5, 16), (2, 3, 67, 16)),
+        _sample((1, 2, 19, 8), (1, 2, 19, 8), is_causal=True, scale=0.5),
+        _sample((2, 4, 1, 16), (2, 2, 9, 16), enable_gqa=True),
+        _sample((2, 2, 9, 8), (2, 2, 3, 8), attn_mask=Data((2, 1, 9, 3), dtype=DataType.bool)),
+        _sample((3, 5, 8), (3, 7, 8), attn_mask=(5, 7)),
+    ],
+)
+def scaled_dot_product_attention(
+    query: Input,
+    key: Input,
+    value: Input,
+    attn_mask: Input | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Result:
+    """softmax(query @ key.mT * scale + mask) @ value, on (..., heads, length, width) tensors.
+
+    A bool mask says what may be attended to, and a row with nothing to attend to gives zeros.
+    With `enable_gqa`, consecutive query heads share each key head.
+    """
+    operands = (query, key, value)
+    require(min(t.ndim for t in operands) >= 2 + enable_gqa, "an input has too few dimensions")
+    require(
+        query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2],
+        f"query, key and value do not fit: {query.shape}, {key.shape} and {value.shape}",
+    )
+    if enable_gqa:
+        heads, shared = query.shape[-3], key.shape[-3]
+        divides = shared and shared == value.shape[-3] and heads % shared == 0
+        require(divides, f"{heads} query heads cannot share {shared} key and value heads")
+        batch = (*broadcast_shapes(*(t.shape[:-3] for t in operands)), heads)
+    else:
+        batch = broadcast_shapes(*(t.shape[:-2] for t in operands))
+    if attn_mask:
+        require_kind(attn_mask.dtype, [Kind.BOOL, Kind.FLOAT], "the mask")
+        scores = (*batch, query.shape[-2], key.shape[-2])
+        broadcast_strides(attn_mask.shape, attn_mask.strides, scores)
+    dtype = require_kind(result_type(operands), FLOAT)
+    return Result((*batch, query.shape[-2], value.shape[-1]), dtype)
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    """The body of a `fused` op from scores of rank `rank` to probabilities."""
+
+    rank: int
+    is_causal: bool
+
+    def __call__(self, scores: Expr, scale: Expr, mask: Expr | None = None) -> Expr:
+        scores = scores * scale
+        if mask is not None:
+            is_bool = mask.dtype is DataType.bool
+            scores = s.where(mask, scores, -math.inf) if is_bool else scores + mask.to(scores.dtype)
+        if self.is_causal:
+            visible = s.index((self.rank - 1,)) <= s.index((self.rank - 2,))
+            scores = s.where(visible, scores, -math.inf)
+        hidden = s.amax(scores).eq(-math.inf)
+        weight = s.exp(scores - s.where(hidden, 0, s.amax(scores)))
+        return weight / s.where(hidden, 1, s.sum(weight))
+
+
+@scaled_dot_product_attention.op.decomposed
+def _attention(ctx: KernelContext, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    shape, scale = ctx.outputs[0].shape, ctx.attrs["scale"]
+    q, k, v = (t.astype(ctx.dtype.compute) for t in (q, k, v))
+    q = q.expand(*shape[:-1], q.shape[-1])
+    rows = shape[:-1]
+    if ctx.attrs["enable_gqa"]:
+        # The query heads that share a key head become more rows, so keys are never repeated.
+        rows = (*shape[:-3], k.shape[-3], shape[-3] // k.shape[-3] * shape[-2])
+    scores = matmul(q.reshape(*rows, q.shape[-1]), k.mT).reshape(*shape[:-1], k.shape[-2])
+    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+    body = AttentionWeights(len(shape), ctx.attrs["is_causal"])
+    weights = fused(body, scores, scale, *([] if mask is None else [mask]), axes=(-1,))
+    return matmul(weights.reshape(*rows, k.shape[-2]), v).reshape(shape)

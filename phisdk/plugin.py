@@ -1,0 +1,37 @@
+"""Everything that a plugin needs. A plugin imports no other module of phisdk."""
+
+from phisdk import ops
+from phisdk.core import errors, shapes
+from phisdk.core.device import ArrayDevice, Bytes, Device, HostDevice, host_view
+from phisdk.core.dtype import (
+    ALL_DTYPES,
+    COMPLEX,
+    CUSTOM_DTYPES,
+    FLOAT8,
+    FLOATS,
+    INTEGERS,
+    REALS,
+    XPU_DTYPES,
+    DataType,
+    Kind,
+)
+from phisdk.core.host import host_number
+from phisdk.core.layout import BlockedFormat, DataLayout
+from phisdk.core.locks import fork_safe_lock
+from phisdk.core.meta import TensorMeta
+from phisdk.core.place import Place
+from phisdk.core.tensor import Tensor
+from phisdk.dispatch.backend import Backend
+from phisdk.dispatch.context import KernelContext
+from phisdk.dispatch.discovery import hookimpl
+from phisdk.dispatch.kernel import ANY, Arg, Kernel, KernelKey, Launch
+from phisdk.ops import scalar
+from phisdk.ops.scalar import Expr, Formula
+
+__all__ = [
+    "ALL_DTYPES", "ANY", "COMPLEX", "CUSTOM_DTYPES", "FLOAT8", "FLOATS", "INTEGERS", "REALS",
+    "XPU_DTYPES", "Arg", "ArrayDevice", "Backend", "BlockedFormat", "Bytes", "DataLayout",
+    "DataType", "Device", "Expr", "Formula", "HostDevice", "Kernel", "KernelContext", "KernelKey",
+    "Kind", "Launch", "Place", "Tensor", "TensorMeta", "errors", "fork_safe_lock", "hookimpl",
+    "host_number", "host_view", "ops", "scalar", "shapes",
+]  # fmt: skip

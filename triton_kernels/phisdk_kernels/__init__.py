@@ -1,5 +1,9 @@
 """Triton kernels on torch tensors: `plan_*` binds a launch, and `functional` wraps them."""
 
+from .adamw import adamw_factors, adamw_table, plan_adamw
+from .attention import WIDEST_HEAD, plan_attention, plan_attention_backward
+from .convolution import Window, plan_conv2d, plan_conv2d_weight_gradient
+from .cross_entropy import plan_cross_entropy, plan_cross_entropy_backward
 from .epilogue import Epilogue
 from .gated import plan_gated, plan_gated_backward
 from .launch import (
@@ -25,6 +29,7 @@ from .launch import (
 )
 from .matmul import plan_matmul, tf32_allowed
 from .norm import plan_norm, plan_norm_backward
+from .rotary import plan_rotary
 from .softmax import plan_softmax, plan_softmax_backward
 
 __all__ = [
@@ -32,6 +37,7 @@ __all__ = [
     "H100",
     "INTERPRETER",
     "MI300X",
+    "WIDEST_HEAD",
     "Buffer",
     "Call",
     "Epilogue",
@@ -42,14 +48,25 @@ __all__ = [
     "Scratch",
     "Spec",
     "Varying",
+    "Window",
+    "adamw_factors",
+    "adamw_table",
     "inspect_plan",
     "jit_source",
     "machine_for",
+    "plan_adamw",
+    "plan_attention",
+    "plan_attention_backward",
+    "plan_conv2d",
+    "plan_conv2d_weight_gradient",
+    "plan_cross_entropy",
+    "plan_cross_entropy_backward",
     "plan_gated",
     "plan_gated_backward",
     "plan_matmul",
     "plan_norm",
     "plan_norm_backward",
+    "plan_rotary",
     "plan_softmax",
     "plan_softmax_backward",
     "precompile",

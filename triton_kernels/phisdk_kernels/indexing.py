@@ -21,3 +21,23 @@ def grouped_tile(tile, tiles_m, tiles_n):
     height = tl.minimum(tiles_m - first, 8)
     within = tile % (8 * tiles_n)
     return first + within % height, within // height
+
+
+@triton.jit
+def find_segment(slot, starts, count, PER_ITEM: tl.constexpr, BLOCK: tl.constexpr):
+    """Which of `count` adjoining segments owns a tile slot, and which of its tiles that is.
+
+    Segment s has items starts[s] to starts[s + 1], and its slots begin at the tile of its first
+    item plus s. That leaves every segment enough, with `slot_count` known from the totals alone.
+    """
+    low, high = count * 0, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle).to(tl.int64) * PER_ITEM // BLOCK + middle <= slot
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    first = tl.load(starts + low).to(tl.int64) * PER_ITEM // BLOCK + low
+    return low, slot - first
+
+
+def slot_count(items: int, segments: int, block: int) -> int:
+    return items // block + segments if items and segments else 0

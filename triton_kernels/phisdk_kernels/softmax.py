@@ -59,7 +59,8 @@ def _gradient(y, dy, total, LOG: tl.constexpr):
 
 @triton.jit
 def softmax_backward(
-    dx, dy, y, shape, LOG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr
+    dx, dy, y, shape, LOG: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     span = row_span(shape, tl.program_id(0), ROWS)
     columns = tl.arange(0, BLOCK)

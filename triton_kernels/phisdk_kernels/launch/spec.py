@@ -87,10 +87,23 @@ def needs_64_bits(*specs: Spec | None) -> bool:
     return any(max(spec.span, spec.numel) > _LARGEST_32_BIT_SPAN for spec in specs if spec)
 
 
+def allows_wide_loads(spec: Spec) -> bool:
+    """Whether each run along the last axis is whole 128-bit words, given an aligned start."""
+    outer = zip(spec.shape[:-1], spec.strides[:-1], strict=True)
+    steps = (spec.shape[-1], *(stride for size, stride in outer if size > 1))
+    return spec.strides[-1] == 1 and all(n * spec.dtype.itemsize % 16 == 0 for n in steps)
+
+
 def require_floats(**specs: Spec | None) -> None:
     for name, spec in specs.items():
         if spec and spec.dtype not in FLOATS:
             raise TypeError(f"{name} must be float32, float16 or bfloat16, not {spec.dtype}")
+
+
+def require_dtype(dtype: torch.dtype, **specs: Spec) -> None:
+    for name, spec in specs.items():
+        if spec.dtype != dtype:
+            raise TypeError(f"{name} must be {dtype} like the other operands, not {spec.dtype}")
 
 
 def require_shape(shape: Ints, **specs: Spec | None) -> None:

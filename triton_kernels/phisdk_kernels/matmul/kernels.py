@@ -8,7 +8,7 @@ from ..indexing import grouped_tile, offset_of
 
 
 @triton.jit
-def _store_partial(partial, tile, part, rows, columns, m, n):
+def store_partial(partial, tile, part, rows, columns, m, n):
     cells = partial + (part.to(tl.int64) * m + rows[:, None]) * n + columns[None, :]
     tl.store(cells, tile, (rows < m)[:, None] & (columns < n)[None, :])
 
@@ -49,7 +49,7 @@ def matmul_tiled(
     if partial is None:
         finish(total, ending, batch, rows, columns, ACTIVATION, FUNCTION)
     else:
-        _store_partial(partial, total, part, rows, columns, m, n)
+        store_partial(partial, total, part, rows, columns, m, n)
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def matmul_vector(
     if partial is None:
         finish(total, ending, batch, rows, columns, ACTIVATION, FUNCTION)
     else:
-        _store_partial(partial, total, part, rows, columns, m, n)
+        store_partial(partial, total, part, rows, columns, m, n)
 
 
 @triton.jit

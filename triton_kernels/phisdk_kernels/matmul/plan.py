@@ -10,7 +10,7 @@ import triton.language as tl
 from ..epilogue import Ending, Epilogue
 from ..launch import Buffer, Call, Machine, Plan, Scratch, Spec, Tiles, Varying, cached_plan
 from ..launch.choice import choose
-from ..launch.spec import FLOATS, ceil_div, collapse, needs_64_bits
+from ..launch.spec import FLOATS, allows_wide_loads, ceil_div, collapse, needs_64_bits
 from . import kernels
 from .rules import MOST_SPLITS, MatmulProblem, Tiling
 
@@ -77,13 +77,19 @@ def _transposed(spec: Spec) -> Spec:
 
 
 def _allows_wide_loads(spec: Spec) -> bool:
-    lanes = 16 // spec.dtype.itemsize
     if spec.strides[-1] != 1:
         spec = _transposed(spec)
-    *outer, inner = spec.strides
-    steps = [stride for stride, size in zip(outer, spec.shape, strict=False) if size > 1]
-    rows_apart = spec.shape[-2] == 1 or outer[-1] >= spec.shape[-1]  # as a descriptor demands
-    return inner == 1 and rows_apart and all(n % lanes == 0 for n in (spec.shape[-1], *steps))
+    rows_apart = spec.shape[-2] == 1 or spec.strides[-2] >= spec.shape[-1]  # for a descriptor
+    return rows_apart and allows_wide_loads(spec)
+
+
+def sum_splits(
+    partial: Scratch, batch: int, m: int, n: int, splits: int, ending: dict[str, Any]
+) -> Call:
+    return Call(
+        kernels.matmul_sum_splits, batch * m * ceil_div(n, _SUM_COLUMNS), partial, m, n,
+        Varying(splits), SPLITS=MOST_SPLITS, BLOCK_N=_SUM_COLUMNS, **ending,
+    )  # fmt: skip
 
 
 class _Product:
@@ -163,13 +169,7 @@ class _Product:
             BLOCK_N=tiling.n, BLOCK_K=tiling.k, num_warps=tiling.warps, num_stages=tiling.stages,
             **own, **shared,
         )  # fmt: skip
-        if not partial:
-            return [first]
-        second = Call(
-            kernels.matmul_sum_splits, batch * m * ceil_div(n, _SUM_COLUMNS), partial, m, n,
-            split_count, SPLITS=MOST_SPLITS, BLOCK_N=_SUM_COLUMNS, **shared,
-        )  # fmt: skip
-        return [first, second]
+        return [first, sum_splits(partial, batch, m, n, splits, shared)] if partial else [first]
 
     def persistent_call(self, machine: Machine, problem: MatmulProblem, tiling: Tiling) -> Call:
         def tiles(buffer: Buffer, spec: Spec, block: tuple[int, int], transposed: bool) -> Tiles:

@@ -1,0 +1,106 @@
+"""One AdamW step for any number of tensors, in one launch.
+
+The tensors are found through an int64 table in device memory: where each starts if all were laid
+end to end, then the addresses of the parameters, gradients, first and second moments.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from .indexing import find_segment, slot_count
+from .launch import Buffer, Call, Machine, Plan, Scalar, Spec, Varying, cached_plan
+from .launch.spec import require_floats
+
+_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+@triton.jit
+def _pointer(entry, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    pointer = tl.load(entry).to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def _update(pointers, index, inside, factors):
+    shrink, mix1, mix2, step_size, correction, eps = factors
+    gradient = tl.load(pointers[1] + index, inside).to(tl.float32)
+    first = tl.load(pointers[2] + index, inside).to(tl.float32)
+    second = tl.load(pointers[3] + index, inside).to(tl.float32)
+    value = tl.load(pointers[0] + index, inside).to(tl.float32)
+    first += (gradient - first) * mix1
+    second = second * (1.0 - mix2) + gradient * gradient * mix2
+    value = value * shrink - step_size * first / (tl.sqrt_rn(second) * correction + eps)
+    tl.store(pointers[0] + index, value.to(pointers[0].dtype.element_ty), inside)
+    tl.store(pointers[2] + index, first.to(pointers[2].dtype.element_ty), inside)
+    tl.store(pointers[3] + index, second.to(pointers[3].dtype.element_ty), inside)
+
+
+@triton.jit
+def adamw_step(
+    table, count, factors,
+    DTYPE: tl.constexpr, STATE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    tensor, tile = find_segment(tl.program_id(0), table, count, 1, BLOCK)
+    size = tl.load(table + tensor + 1) - tl.load(table + tensor)
+    entry = table + count + 1 + 4 * tensor
+    pointers = (
+        _pointer(entry, DTYPE, ALIGNED),
+        _pointer(entry + 1, DTYPE, ALIGNED),
+        _pointer(entry + 2, STATE, ALIGNED),
+        _pointer(entry + 3, STATE, ALIGNED),
+    )
+    index = tile * BLOCK + tl.arange(0, BLOCK)
+    if tile * BLOCK + BLOCK <= size:  # a mask would rule out 128-bit loads
+        _update(pointers, index, None, factors)
+    else:
+        _update(pointers, index, index < size, factors)
+
+
+def adamw_table(sizes: Sequence[int], addresses: Sequence[int]) -> torch.Tensor:
+    """On the host. `addresses` has four for each tensor."""
+    return torch.tensor([0, *itertools.accumulate(sizes), *addresses], dtype=torch.int64)
+
+
+def adamw_factors(
+    step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+) -> tuple[float, ...]:
+    """For the step with this number, counted from 1."""
+    if step < 1 or min(lr, eps, weight_decay) < 0 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(
+            "AdamW needs step >= 1, betas in [0, 1) and no negative setting; got "
+            f"step={step}, lr={lr}, betas={betas}, eps={eps}, weight_decay={weight_decay}"
+        )
+    first, second = (1.0 - beta**step for beta in betas)
+    mixes = 1.0 - betas[0], 1.0 - betas[1]
+    return 1.0 - lr * weight_decay, *mixes, lr / first, 1 / math.sqrt(second), float(eps)
+
+
+@cached_plan
+def plan_adamw(
+    machine: Machine,
+    count: int,
+    numel: int,
+    dtype: torch.dtype,
+    state: torch.dtype,
+    *,
+    aligned: bool,
+) -> Plan:
+    """`run(table, *adamw_factors(...))` for `count` dense tensors of `numel` elements in all.
+
+    Moments have the dtype `state`. `aligned` promises that every address is a multiple of 16.
+    """
+    require_floats(parameters=Spec.dense((), dtype), moments=Spec.dense((), state))
+    table, factors = Buffer(torch.int64), tuple(Scalar(torch.float32) for _ in range(6))
+    block, warps = (2**14, 4) if machine.wants_large_tiles else (4096, 16)
+    call = Call(
+        adamw_step, slot_count(numel, count, block), table, Varying(count), factors,
+        _TYPES[dtype], _TYPES[state], aligned, block, num_warps=warps,
+    )  # fmt: skip
+    return Plan(machine, (table, *factors), [call])

@@ -1,0 +1,39 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import settings
+
+import phisdk
+from phisdk.dispatch.op import OPS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def primitives():
+    """The simulator with kernels for the primitives alone, so that every other op decomposes."""
+    from phisdk_sim import SimDevice, sim
+
+    backend = phisdk.Backend("primitives", SimDevice, api=1)
+    for op in OPS.values():
+        if op.primitive:
+            for kernel in sim.kernels(op) + sim.kernels(None) * bool(op.formula):
+                supports = kernel.supports or (lambda ctx: True)
+                backend.add(replace(kernel, backend=backend.name, op=op, supports=supports))
+    yield phisdk.register_backend(backend).name
+    phisdk.unregister_backend(backend.name)
+
+
+@pytest.fixture
+def register():
+    """Registers backends for one test."""
+    names = []
+
+    def add(backend):
+        names.append(backend.name)
+        return phisdk.register_backend(backend)
+
+    yield add
+    for name in names:
+        phisdk.unregister_backend(name)

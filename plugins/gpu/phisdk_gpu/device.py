@@ -1,0 +1,164 @@
+"""Device memory as torch tensors. A handle is a `torch.UntypedStorage`.
+
+Listing devices imports this module, so torch and Triton are imported only once one is opened.
+"""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from phisdk.plugin import ArrayDevice, Bytes, DataType, Device, Place, TensorMeta, errors
+
+if TYPE_CHECKING:
+    from phisdk_kernels import Machine
+
+DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+"""What the kernel drivers of NVIDIA, WSL and AMD create."""
+
+
+def _require_libraries() -> None:
+    if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
+        raise errors.UnavailableError(
+            f"it needs {' and '.join(missing)}: pip install 'phisdk[gpu]'"
+        )
+
+
+class TritonDevice(ArrayDevice):
+    """Its queue is torch's current stream, and its memory comes from torch's allocator."""
+
+    backend: str
+
+    @abstractmethod
+    def find_machine(self) -> Machine:
+        """What its kernels are planned for."""
+
+    def __init__(self, index: int) -> None:
+        import torch
+
+        super().__init__(index)
+        self.torch = torch
+        self.machine = self.find_machine()
+        self.torch_device = self.machine.device
+        self._blank = {
+            dtype: torch.empty(0, dtype=getattr(torch, dtype.name), device=self.torch_device)
+            for dtype in DataType
+        }
+
+    def alloc(self, nbytes: int) -> Any:
+        return self._blank[DataType.uint8].new_empty(nbytes).untyped_storage()
+
+    def free(self, handle: Any) -> None:
+        """torch frees a storage with its last reference."""
+
+    def _bytes(self, handle: Any, offset: int, nbytes: int) -> Any:
+        return self._blank[DataType.uint8].new_empty(0).set_(handle, offset, (nbytes,), (1,))
+
+    def write(self, handle: Any, offset: int, host: Bytes) -> None:
+        source = self.torch.from_numpy(host if host.flags.writeable else host.copy())
+        self._bytes(handle, offset, len(host)).copy_(source)
+
+    def read(self, handle: Any, offset: int, host: Bytes) -> None:
+        self.torch.from_numpy(host).copy_(self._bytes(handle, offset, len(host)))
+
+    def copy(
+        self, handle: Any, offset: int, peer: Device, source: Any, source_offset: int, nbytes: int
+    ) -> bool:
+        if not isinstance(peer, TritonDevice):
+            return False
+        self._bytes(handle, offset, nbytes).copy_(peer._bytes(source, source_offset, nbytes))
+        return True
+
+    def view(self, handle: Any, meta: TensorMeta, offset: int) -> Any:
+        return self._blank[meta.dtype].new_empty(0).set_(handle, offset, meta.shape, meta.strides)
+
+    def allocator(self, meta: TensorMeta) -> Callable[[], Any]:
+        return partial(self._blank[meta.dtype].new_empty_strided, meta.shape, meta.strides)
+
+    def handle_of(self, array: Any) -> Any:
+        return array.untyped_storage()
+
+    def adopt(self, array: Any) -> tuple[Any, int, TensorMeta] | None:
+        tensor = array if isinstance(array, self.torch.Tensor) else self.torch.from_dlpack(array)
+        plain = tensor.layout is self.torch.strided and not (tensor.is_conj() or tensor.is_neg())
+        if tensor.device != self.torch_device or not plain:
+            return None
+        dtype = DataType(tensor.dtype)
+        place = Place(self.backend, self.index)
+        meta = TensorMeta(place, dtype, tuple(tensor.shape), tensor.stride())
+        handle = tensor.untyped_storage()
+        if start := tensor.storage_offset() * dtype.itemsize:
+            handle = handle[start:]
+        return handle, meta.span * dtype.itemsize, meta
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # torch's host allocator raises a plain RuntimeError.
+        known = isinstance(error, (MemoryError, self.torch.OutOfMemoryError))
+        return known or "can't allocate memory" in str(error)
+
+
+class InterpretedDevice(TritonDevice):
+    """Host memory, and kernels that finish before their launch returns."""
+
+    backend = "gpu_interp"
+    survives_fork = True
+
+    @classmethod
+    def count(cls) -> int:
+        _require_libraries()
+        return 1
+
+    @classmethod
+    def describe(cls, index: int) -> str:
+        return "the gpu kernels under Triton's interpreter"
+
+    def find_machine(self) -> Machine:
+        from phisdk_kernels import INTERPRETER
+
+        return INTERPRETER
+
+
+class GpuDevice(TritonDevice):
+    """`gpu:n` is torch's `cuda:n`."""
+
+    backend = "gpu"
+
+    @classmethod
+    def count(cls) -> int:
+        if not any(map(os.path.exists, DRIVER_FILES)):
+            raise errors.UnavailableError(
+                "no NVIDIA or AMD GPU driver is loaded; gpu_interp runs the same kernels without one"
+            )
+        _require_libraries()
+        import torch
+
+        if not (torch.version.cuda or torch.version.hip):
+            raise errors.UnavailableError(f"torch {torch.__version__} has neither CUDA nor ROCm")
+        if not (count := torch.cuda.device_count()):
+            raise errors.UnavailableError(f"torch {torch.__version__} sees no CUDA or ROCm device")
+        return count
+
+    @classmethod
+    def describe(cls, index: int) -> str:
+        import torch
+
+        return torch.cuda.get_device_name(index)
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.capacity = self.torch.cuda.get_device_properties(index).total_memory
+
+    def find_machine(self) -> Machine:
+        from phisdk_kernels import machine_for
+
+        return machine_for(f"cuda:{self.index}")
+
+    def synchronize(self) -> None:
+        self.torch.cuda.synchronize(self.index)
+
+    def empty_cache(self) -> None:
+        self.torch.cuda.empty_cache()

@@ -1,0 +1,1 @@
+"""One lowering of calls to loops, and the C printer for it."""

@@ -1,0 +1,16 @@
+"""The table from ATen to the catalogue, shared by the eager device and the compile backend.
+
+It registers nothing in PyTorch. A lowering takes its overload's own arguments, with a
+`phisdk.Tensor` for each tensor, a `Place` for `device` and an `ops.Generator` for `generator`.
+"""
+
+import importlib
+import pkgutil
+
+from phisdk.torch.aten._decompositions import DECOMPOSITIONS, KEEP_WHOLE
+from phisdk.torch.aten._table import LOWERINGS, READS_DATA, VIEWS, Decline
+
+__all__ = ["DECOMPOSITIONS", "KEEP_WHOLE", "LOWERINGS", "READS_DATA", "VIEWS", "Decline"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

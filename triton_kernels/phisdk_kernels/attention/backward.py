@@ -3,6 +3,9 @@
 The queries' kernel runs the softmax again and leaves (peak, 1 / total, d) a row for the keys'. So
 forward saves nothing, nothing is added atomically, and a row masked by a huge negative number,
 whose log-sum-exp would round away its total, still gets the right gradient.
+
+A program sums PART columns of a gradient, chosen by the grid's second axis: the registers do not
+hold all of a wide head.
 """
 
 import triton
@@ -16,6 +19,7 @@ from .tiles import (
     locate,
     score,
     select,
+    select_mask,
     store_cells,
     store_rows,
     visible_keys,
@@ -31,9 +35,9 @@ def _first_statistic(shape, unit, queries, GROUP: tl.constexpr):
 def attention_backward_queries(
     dq, dout, q, k, v, out, mask, statistics, shape, ragged, slots, prescale, rate, scale,
     CAUSAL: tl.constexpr, GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    unit = tl.program_id(0) // slots
+    unit, part = tl.program_id(0) // slots, tl.program_id(1) * PART
     slot = slots - 1 - tl.program_id(0) % slots
     tile, queries, keys = locate(slot, shape, ragged, 0, GROUP, BLOCK_M)
     rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -45,12 +49,12 @@ def attention_backward_queries(
     k_head, v_head = select(k, shape, unit, keys, 1), select(v, shape, unit, keys, 1)
     mask_head = None
     if mask is not None:
-        mask_head = select(mask, shape, unit, queries, GROUP)
+        mask_head = select_mask(mask, shape, unit, queries, GROUP)
 
     _, end = visible_keys(tile, row_count, keys[1], CAUSAL, GROUP, BLOCK_M, BLOCK_N)
     peak = tl.full((BLOCK_M,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
-    gradient = tl.zeros((BLOCK_M, WIDTH), tl.float32)
+    gradient = tl.zeros((BLOCK_M, PART), tl.float32)
     for start in range(0, end, BLOCK_N):
         columns = start + tl.arange(0, BLOCK_N)
         key, value = load_rows(k_head, columns, 1, WIDTH), load_rows(v_head, columns, 1, WIDTH)
@@ -61,11 +65,13 @@ def attention_backward_queries(
         peak, total, weights, decay = fold(peak, total, scores, rate)
         dscores = weights * (tl.dot(upstream, value.T, input_precision=PRECISION) - delta[:, None])
         gradient *= decay[:, None]
+        if PART < WIDTH:
+            key = load_rows(k_head, columns, 1, PART, part)
         gradient = tl.dot(dscores.to(key.dtype), key, gradient, input_precision=PRECISION)
 
     inverse = inverse_or_zero(total)
     gradient *= (inverse * scale)[:, None]
-    store_rows(select(dq, shape, unit, queries, GROUP), rows, gradient, GROUP)
+    store_rows(select(dq, shape, unit, queries, GROUP), rows, gradient, GROUP, part)
     index = _first_statistic(shape, unit, queries, GROUP) + rows
     tl.store(statistics[0] + index, finite_or_zero(peak), rows < row_count)
     tl.store(statistics[1] + index, inverse, rows < row_count)
@@ -76,10 +82,10 @@ def attention_backward_queries(
 def attention_backward_keys(
     dk, dv, dmask, dout, q, k, v, mask, statistics, shape, ragged, slots, prescale, rate, scale,
     CAUSAL: tl.constexpr, GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """BLOCK_M keys against BLOCK_N queries at a time: the scores are transposed here."""
-    unit = tl.program_id(0) // slots
+    unit, part = tl.program_id(0) // slots, tl.program_id(1) * PART
     tile, queries, keys = locate(tl.program_id(0) % slots, shape, ragged, 1, 1, BLOCK_M)
     columns = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     row_count = queries[1] * GROUP
@@ -89,14 +95,14 @@ def attention_backward_keys(
     dout_head = select(dout, shape, unit, queries, GROUP)
     mask_head = None
     if mask is not None:
-        mask_head = select(mask, shape, unit, queries, GROUP)
+        mask_head = select_mask(mask, shape, unit, queries, GROUP)
     first = _first_statistic(shape, unit, queries, GROUP)
 
     low = tile * 0
     if CAUSAL and dmask is None:
         low = tile * BLOCK_M * GROUP
-    k_gradient = tl.zeros((BLOCK_M, WIDTH), tl.float32)
-    v_gradient = tl.zeros((BLOCK_M, WIDTH), tl.float32)
+    k_gradient = tl.zeros((BLOCK_M, PART), tl.float32)
+    v_gradient = tl.zeros((BLOCK_M, PART), tl.float32)
     for start in range(low, tl.where(tile * BLOCK_M < keys[1], row_count, 0), BLOCK_N):
         rows = start + tl.arange(0, BLOCK_N)
         query = load_rows(q_head, rows, GROUP, WIDTH)
@@ -109,12 +115,15 @@ def attention_backward_keys(
             rows[None, :], columns[:, None], keys[1], CAUSAL, CAUSAL, GROUP,
         )  # fmt: skip
         weights = tl.exp2((scores - shift[None, :]) * rate) * inverse[None, :]
-        v_gradient = tl.dot(weights.to(key.dtype), upstream, v_gradient, input_precision=PRECISION)
         dscores = weights * (tl.dot(value, upstream.T, input_precision=PRECISION) - delta[None, :])
+        if PART < WIDTH:
+            query = load_rows(q_head, rows, GROUP, PART, part)
+            upstream = load_rows(dout_head, rows, GROUP, PART, part)
+        v_gradient = tl.dot(weights.to(key.dtype), upstream, v_gradient, input_precision=PRECISION)
         k_gradient = tl.dot(dscores.to(key.dtype), query, k_gradient, input_precision=PRECISION)
         if dmask is not None:
-            dmask_head = select(dmask, shape, unit, queries, GROUP)
+            dmask_head = select_mask(dmask, shape, unit, queries, GROUP)
             store_cells(dmask_head, rows[None, :], columns[:, None], dscores, GROUP)
 
-    store_rows(select(dk, shape, unit, keys, 1), columns, k_gradient * scale, 1)
-    store_rows(select(dv, shape, unit, keys, 1), columns, v_gradient, 1)
+    store_rows(select(dk, shape, unit, keys, 1), columns, k_gradient * scale, 1, part)
+    store_rows(select(dv, shape, unit, keys, 1), columns, v_gradient, 1, part)

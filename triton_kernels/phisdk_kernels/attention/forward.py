@@ -4,7 +4,17 @@ import triton
 import triton.language as tl
 
 from ..softmax import finite_or_zero
-from .tiles import fold, inverse_or_zero, load_rows, locate, score, select, store_rows, visible_keys
+from .tiles import (
+    fold,
+    inverse_or_zero,
+    load_rows,
+    locate,
+    score,
+    select,
+    select_mask,
+    store_rows,
+    visible_keys,
+)
 
 
 @triton.jit
@@ -24,7 +34,7 @@ def attention_forward(
     k_head, v_head = select(k, shape, unit, keys, 1), select(v, shape, unit, keys, 1)
     mask_head = None
     if mask is not None:
-        mask_head = select(mask, shape, unit, queries, GROUP)
+        mask_head = select_mask(mask, shape, unit, queries, GROUP)
 
     whole, end = visible_keys(tile, row_count, keys[1], CAUSAL, GROUP, BLOCK_M, BLOCK_N)
     low = part % splits * keys_per_split

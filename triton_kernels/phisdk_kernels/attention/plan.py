@@ -9,6 +9,7 @@ from ..indexing import slot_count
 from ..launch import Buffer, Call, Machine, Plan, Scratch, Spec, Varying, cached_plan
 from ..launch.choice import choose
 from ..launch.spec import (
+    Ints,
     allows_wide_loads,
     ceil_div,
     collapse,
@@ -112,13 +113,14 @@ def plan_attention_backward(
     views = layout.views(
         dq=dq, dk=dk, dv=dv, dmask=dmask, dout=dout, out=out, q=q, k=k, v=v, mask=layout.mask
     )
-    tiling = problem.backward_tiling(machine)
+    tiling, part = problem.backward_tiling(machine), problem.gradient_part(machine)
     statistics = tuple(Scratch(torch.float32, math.prod(q.shape[:-1])) for _ in range(3))
     shared = {"statistics": statistics, "scale": layout.scale, **layout.arguments(tiling)}
 
     def call(kernel: Any, slots: int, *without: str) -> Call:
         own = {name: view for name, view in views.items() if name not in without}
-        return Call(kernel, problem.units * slots, slots=Varying(slots), **own, **shared)
+        grid = problem.units * slots, problem.padded_width // part
+        return Call(kernel, grid, slots=Varying(slots), PART=part, **own, **shared)
 
     calls = [
         call(attention_backward_queries, layout.query_slots(tiling), "dk", "dv", "dmask"),
@@ -153,6 +155,12 @@ def _ragged(q_offsets: Spec | None, k_offsets: Spec | None) -> tuple[Buffer, Buf
     return Buffer.of(q_offsets), Buffer.of(k_offsets), Varying(q_offsets.numel - 1)
 
 
+def _mask_form(mask: Spec, group: int) -> str:
+    if mask.strides[-2] == 0 and (group == 1 or mask.strides[-3] == 0):
+        return "shared"
+    return "aligned" if mask.shape[-2] >= _FEW_QUERIES and allows_wide_loads(mask) else "any"
+
+
 class _Layout:
     """What forward and backward share: the checks, the problem and the kernels' arguments."""
 
@@ -178,15 +186,17 @@ class _Layout:
         self.batch, (self.key_heads, keys) = q.shape[:-3], k.shape[-3:-1]
         self.mask = mask and mask.broadcast_to((*q.shape[:-1], keys), "mask")
         self.scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+        group = q.shape[-3] // self.key_heads if self.key_heads else 1
         self.problem = AttentionProblem(
             units=math.prod(self.batch) * self.key_heads,
-            group=q.shape[-3] // self.key_heads if self.key_heads else 1,
+            group=group,
             queries=q.shape[-2],
             keys=keys,
             width=max(q.shape[-1], v.shape[-1]),
             dtype=q.dtype,
             causal=causal,
             mask=mask and mask.dtype,
+            mask_form=self.mask and _mask_form(self.mask, group),
             ragged=bool(self.ragged),
             aligned=all(map(allows_wide_loads, (q, k, v))),
             tf32=tf32 and q.dtype == torch.float32,
@@ -202,14 +212,18 @@ class _Layout:
         self.wide = needs_64_bits(*present.values())
         views: dict[str, Any] = dict.fromkeys(specs)
         for (name, spec), batch in zip(present.items(), batches, strict=True):
-            head, row, column = spec.strides[-3:]
-            width = spec.shape[-1]
-            if name == "mask" and self.problem.queries < _FEW_QUERIES:
-                # Decoding lengthens the mask with every token, which should not compile anew.
-                head, row, width = map(Varying, (head, row, width))
-                batch = tuple(map(Varying, batch))
-            views[name] = Buffer.of(spec), batch, head, row, column, width
+            view = Buffer.of(spec), batch, *spec.strides[-3:], spec.shape[-1]
+            views[name] = self._mask_view(*view) if name == "mask" else view
         return views
+
+    def _mask_view(
+        self, buffer: Buffer, batch: Ints, head: int, row: int, column: int, keys: int
+    ) -> tuple[Any, ...]:
+        """Decoding lengthens the mask with every token, which should not compile anew."""
+        if self.problem.mask_form == "aligned":
+            return buffer, batch, head, row, column, keys
+        step = None if self.problem.mask_form == "shared" else Varying(row)
+        return buffer, tuple(map(Varying, batch)), Varying(head), step, column, Varying(keys)
 
     def parameters(self, views: dict[str, Any]) -> list[Buffer | None]:
         offsets = self.ragged[:2] if self.ragged else (None, None)
@@ -241,5 +255,7 @@ class _Layout:
             "BLOCK_N": tiling.n,
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
+            # Unless told, the assembler spills a few values to fit one more program.
+            "maxnreg": 255 if problem.dtype == torch.float32 else None,
             "wide": self.wide,
         }

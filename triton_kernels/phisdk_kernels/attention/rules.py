@@ -31,10 +31,11 @@ _HALF = {
     128: (_T(128, 64, 8, 3), _T(64, 64, 4, 3)),
     256: (_T(64, 32, 4, 2),),
 }
-_HALF_BACKWARD = {64: _T(64, 64, 4, 2), 128: _T(64, 32, 4, 2), 256: _T(64, 16, 8, 1)}
+_HALF_BACKWARD = {64: _T(64, 64, 4, 2), 128: _T(64, 32, 4, 2), 256: _T(64, 16, 4, 1)}
 # Loads of single elements hold an address each.
+_ANY_MASK = {64: _T(64, 32, 4, 3), 128: _T(64, 16, 4, 3), 256: _T(64, 16, 4, 1)}
 _UNALIGNED = {64: _T(64, 32, 4, 1), 128: _T(64, 16, 8, 1), 256: _T(64, 16, 8, 1)}
-_FLOAT32 = {64: _T(32, 32, 8, 2), 128: _T(16, 16, 8, 2), 256: _T(16, 16, 8, 1)}
+_FLOAT32 = {64: _T(32, 32, 4, 2), 128: _T(32, 16, 8, 2), 256: _T(16, 16, 8, 2)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,7 @@ class AttentionProblem:
     dtype: torch.dtype
     causal: bool = False
     mask: torch.dtype | None = None
+    mask_form: str | None = None  # "shared" by a head's rows, "aligned" for wide loads, or "any"
     ragged: bool = False
     aligned: bool = True  # q, k and v allow 128-bit loads
     tf32: bool = False
@@ -72,7 +74,9 @@ class AttentionProblem:
     def _narrow(self) -> AttentionTiling | None:
         if self.dtype == torch.float32:
             return _FLOAT32[self.padded_width]
-        return None if self.aligned else _UNALIGNED[self.padded_width]
+        if not self.aligned:
+            return _UNALIGNED[self.padded_width]
+        return _ANY_MASK[self.padded_width] if self.mask_form == "any" else None
 
     def candidates(self, machine: Machine) -> list[AttentionTiling]:
         narrow = self._narrow()
@@ -92,11 +96,21 @@ class AttentionProblem:
             return _T(block, block, 4, 1)
         return self._fitted(machine, self._narrow() or _HALF_BACKWARD[self.padded_width], held=2)
 
+    def gradient_part(self, machine: Machine) -> int:
+        """The columns of a gradient that one program sums."""
+        if self.padded_width < WIDEST_HEAD or machine.wants_large_tiles:
+            return self.padded_width
+        return 128 if self.aligned else 32
+
     def vendor_by_rule(self, machine: Machine) -> bool:
-        """Published figures put cuDNN ahead of Triton on long sequences on Hopper."""
-        long = min(self.queries, self.keys) >= _VENDOR_LENGTH
-        plain = self.aligned and self.dtype.itemsize == 2 and not (self.mask or self.ragged)
-        return machine.is_hopper and long and plain
+        """Published figures put cuDNN ahead of Triton on long sequences on Hopper, and our float32
+        tiles do without tensor cores."""
+        length = min(self.queries, self.keys)
+        if self.ragged or not self.aligned:
+            return False
+        if self.dtype == torch.float32:
+            return length >= _VENDOR_LENGTH // 4
+        return machine.is_hopper and length >= _VENDOR_LENGTH and not self.mask
 
     def splits(self, machine: Machine, tiling: AttentionTiling) -> int:
         """Divide the keys when a few queries would leave most multiprocessors idle."""

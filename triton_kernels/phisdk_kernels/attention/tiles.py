@@ -45,6 +45,17 @@ def select(view, shape, unit, extent, GROUP: tl.constexpr):
 
 
 @triton.jit
+def select_mask(view, shape, unit, extent, GROUP: tl.constexpr):
+    """A mask that a head's rows all share has None for its row stride, and narrows to (pointer,
+    column stride)."""
+    if view[3] is None:
+        head = select((view[0], view[1], view[2], 0, 0, 0), shape, unit, extent, GROUP)[0], view[4]
+    else:
+        head = select(view, shape, unit, extent, GROUP)
+    return head
+
+
+@triton.jit
 def _cells(head, rows, columns, GROUP: tl.constexpr):
     return head[0] + (rows % GROUP * head[1] + rows // GROUP * head[2] + columns * head[3])
 
@@ -62,13 +73,13 @@ def store_cells(head, rows, columns, values, GROUP: tl.constexpr):
 
 
 @triton.jit
-def load_rows(head, rows, GROUP: tl.constexpr, WIDTH: tl.constexpr):
-    return load_cells(head, rows[:, None], tl.arange(0, WIDTH)[None, :], GROUP)
+def load_rows(head, rows, GROUP: tl.constexpr, WIDTH: tl.constexpr, first=0):
+    return load_cells(head, rows[:, None], first + tl.arange(0, WIDTH)[None, :], GROUP)
 
 
 @triton.jit
-def store_rows(head, rows, values, GROUP: tl.constexpr):
-    store_cells(head, rows[:, None], tl.arange(0, values.shape[1])[None, :], values, GROUP)
+def store_rows(head, rows, values, GROUP: tl.constexpr, first=0):
+    store_cells(head, rows[:, None], first + tl.arange(0, values.shape[1])[None, :], values, GROUP)
 
 
 @triton.jit
@@ -95,7 +106,10 @@ def score(
     if prescale is not None:
         scores *= prescale
     if mask is not None:
-        given = load_cells(mask, rows, keys, GROUP)
+        if len(mask) == 2:
+            given = tl.load(mask[0] + keys * mask[1], keys < key_count, other=0)
+        else:
+            given = load_cells(mask, rows, keys, GROUP)
         if given.dtype.is_floating():
             scores += given.to(tl.float32)
         else:

@@ -1,13 +1,12 @@
 """Launch settings: those measured on this GPU if there are any, else those of a rule."""
 
 import collections
-import contextlib
+import fcntl
 import functools
 import json
 import os
 import re
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,9 +55,10 @@ def choose(machine: Machine, problem: Any, settings: Any = None) -> Choice:
     if len(_planned) > MOST_RECORDS:
         _planned.popitem(last=False)
     record = None if settings else _cached_records(results_path(machine)).get(key)
-    for candidate in problem.candidates(machine) if record else ():
-        if record and candidate == record.settings:
-            return Choice(problem, candidate, record.vendor_us < record.triton_us, True)
+    if record:
+        for candidate in problem.candidates(machine):
+            if candidate == record.settings:
+                return Choice(problem, candidate, record.vendor_us < record.triton_us, True)
     vendor = problem.vendor_by_rule(machine)
     return Choice(problem, settings or problem.by_rule(machine), vendor, False)
 
@@ -94,16 +94,18 @@ _cached_records = functools.lru_cache(maxsize=16)(read_records)
 def save_records(machine: Machine, records: Mapping[str, Record]) -> None:
     """Add to this GPU's file. It is private to the user, and readers never see half of it."""
     path = results_path(machine)
-    older = [item for item in read_records(path).items() if item[0] not in records]
-    kept: Sequence[tuple[str, Record]] = [*older, *records.items()][-MOST_RECORDS:]
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
-    try:
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+    with open(path.with_suffix(".lock"), "w", opener=_open_privately) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # GPUs of one model share the file, and may tune at once
+        older = [item for item in read_records(path).items() if item[0] not in records]
+        kept = [*older, *records.items()][-MOST_RECORDS:]
+        draft = path.with_suffix(".draft")
+        with open(draft, "w", encoding="utf-8", opener=_open_privately) as file:
             json.dump({key: record._asdict() for key, record in kept}, file, indent=1)
-        os.replace(temporary, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
+        draft.replace(path)
     _cached_records.cache_clear()
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -14,6 +14,18 @@ def store_partial(partial, tile, part, rows, columns, m, n):
 
 
 @triton.jit
+def _finish_in_halves(
+    tile, ending, batch, rows, first_column, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr
+):
+    """Half a tile at a time needs half the registers and shared memory."""
+    HALF: tl.constexpr = tile.shape[1] // 2
+    left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, HALF)), (0, 2, 1)))
+    columns = first_column + tl.arange(0, HALF)
+    finish(left, ending, batch, rows, columns, ACTIVATION, FUNCTION)
+    finish(right, ending, batch, rows, columns + HALF, ACTIVATION, FUNCTION)
+
+
+@triton.jit
 def matmul_tiled(
     a, b, partial, sizes, m, n, k, splits, k_per_split, ending,
     ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, PRECISION: tl.constexpr,
@@ -46,10 +58,12 @@ def matmul_tiled(
         a_start += BLOCK_K * a[3]
         b_start += BLOCK_K * b[2]
 
-    if partial is None:
-        finish(total, ending, batch, rows, columns, ACTIVATION, FUNCTION)
-    else:
+    if partial is not None:
         store_partial(partial, total, part, rows, columns, m, n)
+    elif BLOCK_N == 256:
+        _finish_in_halves(total, ending, batch, rows, tile_n * BLOCK_N, ACTIVATION, FUNCTION)
+    else:
+        finish(total, ending, batch, rows, columns, ACTIVATION, FUNCTION)
 
 
 @triton.jit
@@ -80,12 +94,8 @@ def matmul_persistent(
         stored += PROGRAMS
         stored_m, stored_n = grouped_tile(stored, tiles_m, tiles_n)
         rows = stored_m * BLOCK_M + tl.arange(0, BLOCK_M)
-        columns = stored_n * BLOCK_N + tl.arange(0, BLOCK_N // 2)
-        # Ending half a tile at a time needs half the registers and shared memory.
-        left, right = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
         batch = tl.full((), 0, tl.int32)
-        finish(left, ending, batch, rows, columns, ACTIVATION, FUNCTION)
-        finish(right, ending, batch, rows, columns + BLOCK_N // 2, ACTIVATION, FUNCTION)
+        _finish_in_halves(total, ending, batch, rows, stored_n * BLOCK_N, ACTIVATION, FUNCTION)
 
 
 @triton.jit

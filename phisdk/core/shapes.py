@@ -48,7 +48,9 @@ def contiguous_strides(shape: Shape) -> Shape:
 
 def same_strides(shape: Shape, a: Shape, b: Shape) -> bool:
     """Whether both address the same elements. Strides of unit dimensions never matter."""
-    return a == b or 0 in shape or all(n == 1 or p == q for n, p, q in zip(shape, a, b, strict=True))
+    return (
+        a == b or 0 in shape or all(n == 1 or p == q for n, p, q in zip(shape, a, b, strict=True))
+    )
 
 
 def memory_order(shape: Shape, *operands: Shape) -> Shape:

@@ -14,7 +14,16 @@ if TYPE_CHECKING:
 class Storage:
     """An opaque handle on a device, its size, and a version that every write advances."""
 
-    __slots__ = ("__weakref__", "derived", "format", "handle", "nbytes", "runtime", "shared", "version")
+    __slots__ = (
+        "__weakref__",
+        "derived",
+        "format",
+        "handle",
+        "nbytes",
+        "runtime",
+        "shared",
+        "version",
+    )
 
     def __init__(self, runtime: Runtime, handle: Any, nbytes: int, shared: bool = False) -> None:
         self.runtime, self.handle, self.nbytes = runtime, handle, nbytes

@@ -142,4 +142,6 @@ def enforce_same_shape_and_dtype(a: Variable, b: Variable) -> None:
     theirs = b.signature()
     for name, value in a.signature().items():
         if value != theirs[name]:
-            raise InvalidArgumentError(f"the variables differ in {name}: {value} and {theirs[name]}")
+            raise InvalidArgumentError(
+                f"the variables differ in {name}: {value} and {theirs[name]}"
+            )

@@ -106,7 +106,9 @@ class Backend:
                 build, ignores = adapt(function, declared, demand is not DataLayout.ANY)
             label = name or getattr(function, "__name__", declared.name)
             options = (supports, args or {}, arg_for, ignores)
-            self.add(Kernel(label, self.name, declared, self._stored(dtypes), demand, build, *options))
+            self.add(
+                Kernel(label, self.name, declared, self._stored(dtypes), demand, build, *options)
+            )
             return function
 
         return register
@@ -205,7 +207,9 @@ class Backend:
             if index not in self._runtimes:
                 place, count = Place(self.name, index), self.count()
                 if index >= count:
-                    raise UnavailableError(f"there is no {place}: {self.name} has {count} device(s)")
+                    raise UnavailableError(
+                        f"there is no {place}: {self.name} has {count} device(s)"
+                    )
                 self._ensure_loaded()
                 device = self._attempt(f"could not open {place}", self.device, index)
                 self._runtimes[index] = Runtime(place, device)

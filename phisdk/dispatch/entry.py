@@ -92,7 +92,9 @@ def make_function(op: Op) -> OpFunction:
     function = namespace["function"]
     optional = [param for param in op.params if param.default is not REQUIRED]
     function.__defaults__ = tuple(p.default for p in optional if not p.keyword_only)
-    function.__kwdefaults__ = {p.name: p.default for p in optional if p.keyword_only} | {"out": None}
+    function.__kwdefaults__ = {p.name: p.default for p in optional if p.keyword_only} | {
+        "out": None
+    }
     function.__code__ = function.__code__.replace(co_name=op.name)
     function.__name__ = function.__qualname__ = op.name
     function.__module__, function.__doc__, function.op = "phisdk.ops", op.doc, op

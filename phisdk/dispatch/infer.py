@@ -66,7 +66,9 @@ def _complete(ctx: KernelContext, outs: list[TensorMeta]) -> None:
     ctx.dtype = (results[0].key or results[0].dtype) if results else written[0].dtype
     ctx.result_dtypes = tuple(result.dtype for result in results)
     ctx.has_out = bool(outs)
-    ctx.outputs = tuple(outs) or tuple(TensorMeta(place, r.dtype, r.shape, r.strides) for r in results)
+    ctx.outputs = tuple(outs) or tuple(
+        TensorMeta(place, r.dtype, r.shape, r.strides) for r in results
+    )
     for out, result in zip(outs, results, strict=bool(outs)):
         if out.shape != result.shape:
             raise InvalidArgumentError(

@@ -47,7 +47,12 @@ def _clobbers(
         return False
     if (start, end) == (other, other_end) and a.shape == b.shape and a.has_strides(b.strides):
         return not elementwise
-    if strict and a.is_dense and b.is_dense and (start, end, a.strides) != (other, other_end, b.strides):
+    if (
+        strict
+        and a.is_dense
+        and b.is_dense
+        and (start, end, a.strides) != (other, other_end, b.strides)
+    ):
         raise OverlapError(
             f"{ctx.op}: some elements of the input tensor and the written-to tensor refer to a "
             "single memory location; clone() the input first"

@@ -63,7 +63,9 @@ def _runner(ctx: KernelContext, mode: Mode) -> Runner:
     return partial(fall_back, ctx.op.name, ctx.place, choice.reason, on_cpu)
 
 
-def _outputs(ctx: KernelContext, values: Sequence[Any], make: Callable[..., Tensor]) -> Sequence[Any]:
+def _outputs(
+    ctx: KernelContext, values: Sequence[Any], make: Callable[..., Tensor]
+) -> Sequence[Any]:
     if ctx.has_out:
         return values[len(ctx.inputs) :]
     return [make(meta, ctx.runtime) for meta in ctx.outputs]

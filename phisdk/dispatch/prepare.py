@@ -156,7 +156,9 @@ def _demand(
     return Demand(place, dtype, shape, strides, arg.format)
 
 
-def _as_rows(ctx: KernelContext, axes: Shape, inputs: dict[int, Demand], outs: list[Demand]) -> None:
+def _as_rows(
+    ctx: KernelContext, axes: Shape, inputs: dict[int, Demand], outs: list[Demand]
+) -> None:
     """Put the working axes last, and merge: full tensors are (rows, n), others are flat."""
     shape = inputs[0].shape
     others = [dim for dim in range(len(shape)) if dim not in axes]

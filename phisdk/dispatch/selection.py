@@ -96,7 +96,9 @@ def _candidates(ctx: KernelContext) -> Iterator[tuple[Kernel, DataType]]:
     stored = backend.stores(ctx.runtime)
     for wider in wider_types(ctx.dtype):
         if wider in stored:
-            yield from ((k, wider) for k in named if wider in k.dtypes and ctx.dtype not in k.dtypes)
+            yield from (
+                (k, wider) for k in named if wider in k.dtypes and ctx.dtype not in k.dtypes
+            )
 
 
 def _objection(ctx: KernelContext, kernel: Kernel) -> str:
@@ -136,7 +138,9 @@ def _obstacle(ctx: KernelContext, function: Callable[..., Any]) -> str:
 
 
 def _trace(ctx: KernelContext, function: Callable[..., Any]) -> None:
-    metas = [ctx.tensors[i].at(ctx.place) if i in ctx.tensors else m for i, m in enumerate(ctx.inputs)]
+    metas = [
+        ctx.tensors[i].at(ctx.place) if i in ctx.tensors else m for i, m in enumerate(ctx.inputs)
+    ]
     bind(ctx, function)([placeholder(meta) for meta in metas])
 
 

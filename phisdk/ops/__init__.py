@@ -1,4 +1,4 @@
-"""The catalogue. Ops are named and behave as in PyTorch, and each takes `out=`.
+"""The catalogue. Ops are named and behave as in PyTorch.
 
 Every public function of a family module is exported here, and each elementwise op also in place,
 as `add_`.
@@ -20,7 +20,10 @@ def _catalogue() -> dict[str, Any]:
         if not family.ispkg and not family.name.startswith("_"):
             module = importlib.import_module(f"{__name__}.{family.name}")
             for name, value in vars(module).items():
-                if name[0] != "_" and getattr(value, "__module__", "") in (__name__, module.__name__):
+                if name[0] != "_" and getattr(value, "__module__", "") in (
+                    __name__,
+                    module.__name__,
+                ):
                     found[name] = value
     elementwise = [op for op in OPS.values() if op.pointwise and op.name != "where"]
     return {f"{op.name}_": in_place(op.function) for op in elementwise} | found
@@ -31,6 +34,6 @@ def __getattr__(name: str) -> Any:
 
 
 _EXPORTS = _catalogue()
-__all__ = sorted(_EXPORTS)  # noqa: PLE0605
+__all__ = sorted(_EXPORTS)
 globals().update(_EXPORTS)
 Tensor.ops = sys.modules[__name__]

@@ -87,7 +87,7 @@ def formula_op(
 def pointwise(
     kinds: Sequence[Kind] = ANY_KIND,
     *,
-    floats: bool = False,
+    floats: bool | Callable[[dict[str, Any]], bool] = False,
     returns: Callable[[DataType], DataType] | None = None,
     domain: tuple[float, float] = (-4, 4),
     samples: Sequence[Sample] = (),
@@ -108,10 +108,12 @@ def pointwise(
         def infer(**arguments: Any) -> Result:
             metas = {name: arguments[name] for name in operands if arguments[name]}
             dtype = result_type(meta for name, meta in metas.items() if name not in fixed)
-            dtype = require_kind(as_float(dtype) if floats else dtype, kinds)
+            to_float = floats(arguments) if callable(floats) else floats
+            dtype = require_kind(as_float(dtype) if to_float else dtype, kinds)
             shape = broadcast_shapes(*(meta.shape for meta in metas.values()))
             # The body checks its own attributes.
-            evaluate({n: load(0, v) if isinstance(v, TensorMeta) else v for n, v in arguments.items()}, dtype)
+            terms = {n: load(0, v) for n, v in arguments.items() if isinstance(v, TensorMeta)}
+            evaluate(arguments | terms, dtype)
             result = returns(dtype) if returns else dtype
             return Result(shape, result, result_strides(shape, metas.values()), dtype)
 

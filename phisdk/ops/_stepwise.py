@@ -25,9 +25,9 @@ def stepwise(ctx: KernelContext, *values: Any) -> tuple[Tensor, ...]:
         for arg in {arg for arg in node.args if not readers[arg]}:
             del made[arg]
     return tuple(
-        made[root].expand(meta.shape if meta.shape == formula.shape else formula.row_shape).reshape(
-            meta.shape
-        )
+        made[root]
+        .expand(meta.shape if meta.shape == formula.shape else formula.row_shape)
+        .reshape(meta.shape)
         for root, meta in zip(roots, ctx.outputs, strict=True)
     )
 

@@ -36,7 +36,9 @@ class Window(NamedTuple):
     def counts(self, image: Shape) -> Shape:
         """How many windows fit, down and across."""
         counts = []
-        for n, reach, step, border in zip(image, self.reach, self.stride, self.padding, strict=True):
+        for n, reach, step, border in zip(
+            image, self.reach, self.stride, self.padding, strict=True
+        ):
             count = (n + 2 * border - reach + self.ceil_mode * (step - 1)) // step + 1
             # The last window may not start in the padding.
             counts.append(count - (self.ceil_mode and (count - 1) * step >= n + border))
@@ -51,7 +53,10 @@ class Window(NamedTuple):
             covered = (counts[i] - 1) * self.stride[i] + self.reach[i]
             widths += [self.padding[i], max(covered - image[i] - self.padding[i], 0)]
         x = pad(x, widths, fill) if any(widths) else x
-        steps = [stride * n for stride, n in zip(x.strides[-2:] * 2, self.stride + self.dilation, strict=True)]
+        steps = [
+            stride * n
+            for stride, n in zip(x.strides[-2:] * 2, self.stride + self.dilation, strict=True)
+        ]
         return x.as_strided((*x.shape[:-2], *counts, *self.size), (*x.strides[:-2], *steps))
 
 

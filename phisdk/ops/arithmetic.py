@@ -17,10 +17,16 @@ from phisdk.ops._declare import (
     REAL_NUMERIC,
     pointwise,
     require,
+    require_kind,
 )
 from phisdk.ops.scalar import Expr, ScalarExpr
 
-_SCALED = [Sample((3, 5), (3, 5)), Sample((2, 1, 67), (3, 1)), Sample((), 2), Sample((7,), (7,), alpha=2)]
+_SCALED = [
+    Sample((3, 5), (3, 5)),
+    Sample((2, 1, 67), (3, 1)),
+    Sample((), 2),
+    Sample((7,), (7,), alpha=2),
+]
 _DIVISIONS = [
     Sample(Data((3, 67), -20, 20), Data((67,), 1, 6)),
     Sample(Data((9,), -20, 20), -3),
@@ -57,8 +63,22 @@ def sub(x: Expr, y: Expr, *, alpha: ScalarExpr | None = None) -> Expr:
     return x - _scaled(y, alpha)
 
 
+@pointwise(
+    floats=lambda arguments: arguments["rounding_mode"] is None,
+    primitive=True,
+    extras=("rounding_mode",),
+    samples=_DIVISIONS,
+)
+def div(x: Expr, y: Expr, *, rounding_mode: str | None = None) -> Expr:
+    """x / y: in floating point, or rounded by "trunc" or "floor"."""
+    if rounding_mode is None:
+        return x / y
+    require(rounding_mode in ("trunc", "floor"), f"unknown rounding_mode {rounding_mode!r}")
+    require_kind(x.dtype, REAL_NUMERIC)
+    return s.call(f"{rounding_mode}_divide", x, y)
+
+
 mul = _binary("mul", "x * y.", primitive=True)
-div = _binary("div", "x / y, in floating point.", floats=True, primitive=True, samples=_DIVISIONS)
 trunc_divide = _binary(
     "trunc_divide", "x / y, rounded toward zero.", REAL_NUMERIC, primitive=True, samples=_DIVISIONS
 )
@@ -163,7 +183,9 @@ def round(x: Expr) -> Expr:
     return _rounded("round", x)
 
 
-@pointwise(REAL_NUMERIC, samples=[Sample((3, 67), -1, 2), Sample((9,), 0.1), Sample((3, 5), max=(5,))])
+@pointwise(
+    REAL_NUMERIC, samples=[Sample((3, 67), -1, 2), Sample((9,), 0.1), Sample((3, 5), max=(5,))]
+)
 def clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     """x, raised to `min` and then lowered to `max`."""
     require(min is not None or max is not None, "give at least one of min and max")

@@ -39,7 +39,8 @@ def cat(tensors: Inputs, dim: int = 0) -> Result:
     first, dim = parts[0].shape, wrap_dim(dim, parts[0].ndim)
     for t in parts:
         require(
-            t.ndim == len(first) and t.shape[:dim] + t.shape[dim + 1 :] == first[:dim] + first[dim + 1 :],
+            t.ndim == len(first)
+            and t.shape[:dim] + t.shape[dim + 1 :] == first[:dim] + first[dim + 1 :],
             f"Sizes of tensors must match except in dimension {dim}: {first} and {t.shape}",
         )
     shape = (*first[:dim], sum(t.shape[dim] for t in parts), *first[dim + 1 :])

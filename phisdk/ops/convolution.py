@@ -53,7 +53,9 @@ def conv2d(
     return Result(shape, dtype, image_strides(shape, x, weight))
 
 
-@conv2d.op.rewrite(lambda ctx: any(len(ctx.attrs[n]) == 1 for n in ("stride", "padding", "dilation")))
+@conv2d.op.rewrite(
+    lambda ctx: any(len(ctx.attrs[n]) == 1 for n in ("stride", "padding", "dilation"))
+)
 def _with_pairs(ctx: KernelContext, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _, stride, padding, dilation, _ = Window.of(weight.shape[2:], ctx.attrs)
     return conv2d(x, weight, bias, stride, padding, dilation, ctx.attrs["groups"])

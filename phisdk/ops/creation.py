@@ -15,8 +15,8 @@ from phisdk.core.place import CPU, Place
 from phisdk.core.shapes import broadcast_strides, check_shape
 from phisdk.core.storage import Storage
 from phisdk.core.tensor import Tensor
-from phisdk.dispatch.discovery import get_backend, get_runtime
 from phisdk.dispatch.context import KernelContext
+from phisdk.dispatch.discovery import get_backend, get_runtime
 from phisdk.dispatch.entry import op
 from phisdk.dispatch.op import Result
 from phisdk.dispatch.params import Input, Ints, Operand, Scalar, Value, number

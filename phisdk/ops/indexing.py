@@ -112,7 +112,9 @@ def _is_odd_scatter(ctx: KernelContext) -> bool:
 
 
 @scatter_.op.rewrite(_is_odd_scatter)
-def _aligned_scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+def _aligned_scatter(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool
+) -> Tensor:
     if index.numel:
         index = _at_least_1d(index)
         scatter_(_aligned(x, dim, index), dim, index, _aligned(source, None, index), accumulate)
@@ -265,7 +267,9 @@ def index_put_(
 ) -> Tensor:
     """x[indices] = values, or += with `accumulate`."""
     at = _Selection(x, indices)
-    source = values.astype(x.dtype) if isinstance(values, Tensor) else copy(values, x.dtype, x.place)
+    source = (
+        values.astype(x.dtype) if isinstance(values, Tensor) else copy(values, x.dtype, x.place)
+    )
     while source.ndim > len(at.shape) and source.shape[0] == 1:
         source = source[0]
     source = source.expand(at.shape).reshape(_with_size(at.merged, at.dim, at.positions.numel))

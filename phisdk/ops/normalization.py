@@ -188,7 +188,9 @@ def _per_channel(x: Input, *parameters: Input | None) -> Result:
     return Result(x.shape, x.dtype, x.like().strides, key)
 
 
-def _scale_and_shift(mean: Expr, var: Expr, eps: Expr, weight: Expr, bias: Expr) -> tuple[Expr, ...]:
+def _scale_and_shift(
+    mean: Expr, var: Expr, eps: Expr, weight: Expr, bias: Expr
+) -> tuple[Expr, ...]:
     scale = s.rsqrt(var + eps) * weight
     return scale, bias - mean * scale
 

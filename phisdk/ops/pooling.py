@@ -100,7 +100,13 @@ def _max_pool2d_with_indices(ctx: KernelContext, x: Tensor) -> tuple[Tensor, ...
     return tuple(t[..., 0, 0] for t in found)
 
 
-@op(samples=[*_POOLS, Sample((2, 7, 8), 3, 2, 1, True, False), Sample((2, 4, 4), 2, divisor_override=3)])
+@op(
+    samples=[
+        *_POOLS,
+        Sample((2, 7, 8), 3, 2, 1, True, False),
+        Sample((2, 4, 4), 2, divisor_override=3),
+    ]
+)
 def avg_pool2d(
     x: Input,
     kernel_size: Ints,

@@ -36,7 +36,9 @@ def matmul(a: Input, b: Input, bias: Input | None = None) -> Result:
     """
     require(a.ndim and b.ndim, "both arguments need at least one dimension")
     inner = b.shape[-min(2, b.ndim)]
-    require(a.shape[-1] == inner, f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    require(
+        a.shape[-1] == inner, f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied"
+    )
     columns = b.shape[-1:] if b.ndim > 1 else ()
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
     dtype = promote_types(a.dtype, b.dtype)

@@ -5,11 +5,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.interop import assert_matches, to_phisdk, to_torch
-
 import phisdk
 from phisdk import DataType
 from phisdk.dispatch.op import OPS
+from support.interop import assert_matches, to_phisdk, to_torch
 
 F = torch.nn.functional
 
@@ -70,7 +69,9 @@ REFERENCES = {
     "std": lambda x, dim, keepdim=False: x.std(dim, keepdim=keepdim),
     "var_mean": lambda x, dim, keepdim=False: torch.var_mean(x, dim, keepdim=keepdim),
     "vector_norm": torch.linalg.vector_norm,
-    "layer_norm": lambda x, shape, *rest, **options: F.layer_norm(x, _shape(shape), *rest, **options),
+    "layer_norm": lambda x, shape, *rest, **options: F.layer_norm(
+        x, _shape(shape), *rest, **options
+    ),
     "native_layer_norm": lambda x, shape, weight=None, bias=None, eps=1e-5: torch.native_layer_norm(
         x, _shape(shape), weight, bias, eps
     ),
@@ -80,8 +81,12 @@ REFERENCES = {
     "matmul": lambda a, b, bias=None: a @ b if bias is None else a @ b + bias,
     "scatter_": _scatter,
     "embedding": F.embedding,
-    "argsort": lambda x, dim, descending=False: x.argsort(dim=dim, descending=descending, stable=True),
-    "sort": lambda x, dim, descending=False: tuple(x.sort(dim=dim, descending=descending, stable=True)),
+    "argsort": lambda x, dim, descending=False: x.argsort(
+        dim=dim, descending=descending, stable=True
+    ),
+    "sort": lambda x, dim, descending=False: tuple(
+        x.sort(dim=dim, descending=descending, stable=True)
+    ),
     "topk": lambda x, k, dim=-1, largest=True: tuple(
         t.narrow(dim, 0, k) for t in x.sort(dim=dim, descending=largest, stable=True)
     ),

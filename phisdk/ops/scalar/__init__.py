@@ -1,4 +1,4 @@
-"""Scalar expressions. Ops write them as `s.exp(x) + 1`, after `from phisdk.ops import scalar as s`."""
+"""Scalar expressions. Ops import this package as `s`, and write `s.exp(x) + 1`."""
 
 from phisdk.ops.scalar.expansions import *  # noqa: F403
 from phisdk.ops.scalar.expr import *  # noqa: F403

@@ -76,7 +76,13 @@ class SimDevice(Device):
         self._copy(host, self._blocks[handle][offset : offset + len(host)])
 
     def copy(
-        self, handle: Handle, offset: int, peer: Device, source: Any, source_offset: int, nbytes: int
+        self,
+        handle: Handle,
+        offset: int,
+        peer: Device,
+        source: Any,
+        source_offset: int,
+        nbytes: int,
     ) -> bool:
         if type(peer) is not type(self):
             return False

@@ -199,6 +199,11 @@ class Backend:
             raise UnavailableError(f"backend {self.name!r} is unavailable: it found no device")
         return count
 
+    def describe(self) -> list[str]:
+        """A line about each device, without opening any."""
+        describe = self.device.describe
+        return [self._attempt("is unavailable", describe, i) for i in range(self.count())]
+
     def runtime(self, index: int) -> Runtime:
         """Device `index`, opened on first use."""
         if runtime := self._runtimes.get(index):

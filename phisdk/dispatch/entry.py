@@ -113,7 +113,7 @@ def clean_arguments(op: Op, given: Sequence[Any]) -> dict[str, Any]:
     return {p.name: p.clean(unwrap(v), op.name) for p, v in zip(op.params, given, strict=True)}
 
 
-def _clean_outs(op: Op, out: Any) -> list[Tensor]:
+def clean_outs(op: Op, out: Any) -> list[Tensor]:
     if out is None:
         return []
     outs = list(out) if isinstance(out, (tuple, list)) and op.output_count > 1 else [out]
@@ -124,7 +124,7 @@ def _clean_outs(op: Op, out: Any) -> list[Tensor]:
 
 
 def _cold_call(op: Op, key_of: Callable[..., Any], given: Sequence[Any], out: Any) -> Any:
-    arguments, outs = clean_arguments(op, given), _clean_outs(op, out)
+    arguments, outs = clean_arguments(op, given), clean_outs(op, out)
     key = key_of(*arguments.values(), None if not outs else outs if len(outs) > 1 else outs[0])
     run = op.plans.get(key)
     if run is None:

@@ -189,7 +189,7 @@ def _prepare(
     for slot, demand in inputs.items():
         meta = ctx.inputs[slot]
         if (meta, demand) not in shared:
-            shared[meta, demand] = _inbound(meta, demand)
+            shared[meta, demand] = inbound(meta, demand)
         if steps := shared[meta, demand]:
             forward[slot], seen[slot] = steps, steps[-1].target
             if slot in ctx.mutated and any(step.nbytes for step in steps):
@@ -224,7 +224,7 @@ def _suits(meta: TensorMeta, demand: Demand) -> bool:
     return same and plain and (demand.strides is None or meta.has_strides(demand.strides))
 
 
-def _inbound(meta: TensorMeta, demand: Demand) -> Transform:
+def inbound(meta: TensorMeta, demand: Demand) -> Transform:
     steps: Transform = ()
 
     def current() -> TensorMeta:

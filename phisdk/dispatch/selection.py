@@ -123,7 +123,7 @@ def _obstacle(ctx: KernelContext, function: Callable[..., Any]) -> str:
         if choice.route == "fallback":
             raise _LeavesDevice(f"it needs {leaf.op} in {leaf.dtype}")
         if choice.route == "rewrite" and choice.function:
-            _trace(leaf, choice.function)
+            trace_function(leaf, choice.function)
 
     stored = get_backend(ctx.place).stores(ctx.runtime)
     for meta in ctx.tensors.values():
@@ -131,13 +131,13 @@ def _obstacle(ctx: KernelContext, function: Callable[..., Any]) -> str:
             return f"the device does not store {meta.dtype}"
     try:
         with tracing(visit):
-            _trace(ctx, function)
+            trace_function(ctx, function)
     except (_LeavesDevice, DTypeError) as obstacle:
         return str(obstacle)
     return ""
 
 
-def _trace(ctx: KernelContext, function: Callable[..., Any]) -> None:
+def trace_function(ctx: KernelContext, function: Callable[..., Any]) -> None:
     metas = [
         ctx.tensors[i].at(ctx.place) if i in ctx.tensors else m for i, m in enumerate(ctx.inputs)
     ]

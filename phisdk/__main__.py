@@ -1,0 +1,3 @@
+from phisdk.cli import main
+
+raise SystemExit(main())

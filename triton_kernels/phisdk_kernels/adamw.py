@@ -36,7 +36,7 @@ def _update(pointers, index, inside, factors):
     value = tl.load(pointers[0] + index, inside).to(tl.float32)
     first += (gradient - first) * mix1
     second = second * (1.0 - mix2) + gradient * gradient * mix2
-    value = value * shrink - step_size * first / (tl.sqrt_rn(second) * correction + eps)
+    value = value * shrink - step_size * first / (tl.sqrt(second) * correction + eps)
     tl.store(pointers[0] + index, value.to(pointers[0].dtype.element_ty), inside)
     tl.store(pointers[2] + index, first.to(pointers[2].dtype.element_ty), inside)
     tl.store(pointers[3] + index, second.to(pointers[3].dtype.element_ty), inside)

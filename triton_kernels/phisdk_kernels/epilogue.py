@@ -2,6 +2,7 @@
 
 A view is (pointer, batch strides, row stride, column stride), with None for a stride that
 broadcasts. An ending is (batch sizes, rows, columns, output view, bias view, operand views).
+No bias is an empty view: Triton 3.6 cannot compare a tuple that holds None with None.
 """
 
 from collections.abc import Callable
@@ -49,10 +50,9 @@ def _load(view, sizes, batch, rows, columns, m, n):
 
 @triton.jit
 def finish(tile, ending, batch, rows, columns, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr):
-    if ending[4] is not None:
-        tile += _load(ending[4], ending[0], batch, rows, columns, ending[1], ending[2]).to(
-            tile.dtype
-        )
+    if len(ending[4]) > 0:
+        bias = _load(ending[4], ending[0], batch, rows, columns, ending[1], ending[2])
+        tile += bias.to(tile.dtype)
     if ACTIVATION is not None:
         tile = activate(tile, ACTIVATION)
     if FUNCTION is not None:
@@ -105,5 +105,9 @@ class Ending:
             return slot, tuple(batch), row or None, column or None
 
         *sizes, _, columns = self.specs[self.out].shape
-        views = view(self.out), self.bias and view(self.bias), tuple(map(view, self.operands))
+        views = (
+            view(self.out),
+            view(self.bias) if self.bias else (),
+            tuple(map(view, self.operands)),
+        )
         return {"ending": (tuple(sizes), rows, columns, *views), **self._constants}

@@ -32,7 +32,7 @@ def _cells(view, span, columns):
 
 
 @triton.jit
-def load_tile(view, span, columns, other, EVICTION: tl.constexpr = ""):
+def load_tile(view, span, columns, other, EVICTION: tl.constexpr = None):
     cells = _cells(view, span, columns)
     return tl.load(cells, inside(span, columns), other, eviction_policy=EVICTION).to(tl.float32)
 

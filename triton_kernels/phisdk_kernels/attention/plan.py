@@ -222,8 +222,10 @@ class _Layout:
         """Decoding lengthens the mask with every token, which should not compile anew."""
         if self.problem.mask_form == "aligned":
             return buffer, batch, head, row, column, keys
-        step = None if self.problem.mask_form == "shared" else Varying(row)
-        return buffer, tuple(map(Varying, batch)), Varying(head), step, column, Varying(keys)
+        start = buffer, tuple(map(Varying, batch)), Varying(head)
+        if self.problem.mask_form == "shared":
+            return *start, column
+        return *start, Varying(row), column, Varying(keys)
 
     def parameters(self, views: dict[str, Any]) -> list[Buffer | None]:
         offsets = self.ragged[:2] if self.ragged else (None, None)
@@ -255,7 +257,5 @@ class _Layout:
             "BLOCK_N": tiling.n,
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
-            # Unless told, the assembler spills a few values to fit one more program.
-            "maxnreg": 255 if problem.dtype == torch.float32 else None,
             "wide": self.wide,
         }

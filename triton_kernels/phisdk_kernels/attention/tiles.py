@@ -46,10 +46,10 @@ def select(view, shape, unit, extent, GROUP: tl.constexpr):
 
 @triton.jit
 def select_mask(view, shape, unit, extent, GROUP: tl.constexpr):
-    """A mask that a head's rows all share has None for its row stride, and narrows to (pointer,
-    column stride)."""
-    if view[3] is None:
-        head = select((view[0], view[1], view[2], 0, 0, 0), shape, unit, extent, GROUP)[0], view[4]
+    """A mask that a head's rows all share is (pointer, batch strides, head stride, column stride),
+    and narrows to the first and last of those."""
+    if len(view) == 4:
+        head = select((view[0], view[1], view[2], 0, 0, 0), shape, unit, extent, GROUP)[0], view[3]
     else:
         head = select(view, shape, unit, extent, GROUP)
     return head

@@ -97,9 +97,9 @@ def config(*, fallback: str | None = None, force_fallback: Any = None) -> Iterat
 @contextmanager
 def observe(observer: _O) -> Iterator[_O]:
     """Show `observer` every op, launch, fallback and transfer inside a `with` block."""
-    with using(OBSERVERS, (*OBSERVERS.get(), observer)):
-        with using(MODE, MODE.get().changed(observed=True)):
-            yield observer
+    mode = MODE.get().changed(observed=True)
+    with using(OBSERVERS, (*OBSERVERS.get(), observer)), using(MODE, mode):
+        yield observer
 
 
 @contextmanager

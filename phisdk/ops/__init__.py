@@ -5,11 +5,13 @@ as `add_`.
 """
 
 import importlib
+import inspect
 import pkgutil
 import sys
 from typing import Any
 
 from phisdk.core.tensor import Tensor
+from phisdk.dispatch.checked import checked
 from phisdk.dispatch.op import OPS
 from phisdk.ops._declare import in_place
 
@@ -24,7 +26,8 @@ def _catalogue() -> dict[str, Any]:
                     __name__,
                     module.__name__,
                 ):
-                    found[name] = value
+                    is_plain = inspect.isfunction(value) and not hasattr(value, "op")
+                    found[name] = checked(value) if is_plain else value
     elementwise = [op for op in OPS.values() if op.pointwise and op.name != "where"]
     return {f"{op.name}_": in_place(op.function) for op in elementwise} | found
 

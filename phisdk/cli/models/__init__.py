@@ -1,0 +1,1 @@
+"""Loading a Hugging Face model for `phisdk run`. This needs the `models` extra."""

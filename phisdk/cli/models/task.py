@@ -1,0 +1,142 @@
+"""A model with its input, and what its output means."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from phisdk.cli.models.inputs import DEFAULT_TEXT, read_audio, read_image
+from phisdk.core.errors import InvalidArgumentError
+
+_ARGUMENTS = {
+    "text": {"input_ids"},
+    "image": {"pixel_values"},
+    "audio": {"input_features", "input_values"},
+}
+
+
+@dataclass
+class Output:
+    values: Any
+    """Logits or hidden states, on the CPU."""
+    tokens: list[int] | None = None
+
+
+class Task:
+    def __init__(self, name: str, given: dict[str, Any], new_tokens: int) -> None:
+        """`given` holds the text, and the paths of an image and of audio; None for defaults."""
+        self.name, self.new_tokens = name, new_tokens
+        config = self._load(transformers.AutoConfig)
+        architecture = next(iter(config.architectures or ()), "")
+        kind = getattr(transformers, architecture, transformers.AutoModel)
+        self.model = self._load(kind, dtype=torch.float32).eval()
+        self.generates = self.model.can_generate()
+        self.fills_mask = architecture.endswith("ForMaskedLM")
+
+        accepted = inspect.signature(self.model.forward).parameters.keys()
+        if self.generates:
+            accepted = {self.model.main_input_name}
+        kinds = [kind for kind, names in _ARGUMENTS.items() if names & accepted]
+        refused = [kind for kind, value in given.items() if value is not None and kind not in kinds]
+        if refused or not kinds:
+            takes = " and ".join(kinds) or self.model.main_input_name
+            raise InvalidArgumentError(f"{name} takes {takes}, not {' or '.join(refused or given)}")
+        if self.generates or "text" in kinds:
+            self.tokenizer = self._load(transformers.AutoTokenizer)
+        self.inputs: dict[str, Any] = {}
+        for kind in kinds:
+            self.inputs |= getattr(self, f"_{kind}")(given[kind])
+
+    def _load(self, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self.name, trust_remote_code=False, **options)
+        except Exception as error:
+            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            if "trust_remote_code" in str(error):
+                reason = "it needs code of its own, which phisdk never runs"
+            raise InvalidArgumentError(f"cannot load the model {self.name!r}: {reason}") from error
+
+    def _text(self, text: str | None) -> dict[str, Any]:
+        tokenizer = self.tokenizer
+        if text is None:
+            text = f"{DEFAULT_TEXT} it {tokenizer.mask_token}." if self.fills_mask else DEFAULT_TEXT
+        if not (text := text.strip()):
+            raise InvalidArgumentError("the text is empty")
+        if self.generates and tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            inputs = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+            )
+        else:
+            inputs = tokenizer(text, return_tensors="pt")
+        length = inputs["input_ids"].shape[1]
+        room = getattr(self.model.config, "max_position_embeddings", None)
+        room = min(room or tokenizer.model_max_length, tokenizer.model_max_length)
+        if self.generates and not self.model.config.is_encoder_decoder:
+            room -= self.new_tokens
+        if length > room:
+            raise InvalidArgumentError(
+                f"the text has {length} tokens, and {self.name} takes {room}"
+            )
+        return dict(inputs)
+
+    def _image(self, path: Path | None) -> dict[str, Any]:
+        return dict(
+            self._load(transformers.AutoProcessor)(images=read_image(path), return_tensors="pt")
+        )
+
+    def _audio(self, path: Path | None) -> dict[str, Any]:
+        extractor = self._load(transformers.AutoFeatureExtractor)
+        rate = extractor.sampling_rate
+        samples = read_audio(path, rate)
+        room = getattr(extractor, "n_samples", len(samples))
+        if len(samples) > room:
+            raise InvalidArgumentError(
+                f"{path} lasts {len(samples) / rate:.1f} s, and {self.name} takes {room / rate:g} s"
+            )
+        return dict(extractor(samples, sampling_rate=rate, return_tensors="pt"))
+
+    def to(self, device: Any) -> None:
+        self.model.to(device)
+        self.inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+
+    @torch.no_grad()
+    def __call__(self) -> Output:
+        if not self.generates:
+            if self.model.config.is_encoder_decoder:
+                return Output(self.model.get_encoder()(**self.inputs)[0].cpu())
+            return Output(self.model(**self.inputs)[0].cpu())
+        result = self.model.generate(
+            **self.inputs,
+            max_new_tokens=self.new_tokens,
+            do_sample=False,
+            num_beams=1,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        logits = torch.stack([step.cpu() for step in result.logits])
+        return Output(logits, result.sequences[0, -len(logits) :].tolist())
+
+    def answer(self, output: Output) -> str:
+        values = output.values[0]
+        if output.tokens is not None:
+            return self.tokenizer.decode(output.tokens, skip_special_tokens=True).strip()
+        if self.fills_mask:
+            masked = self.inputs["input_ids"][0].cpu() == self.tokenizer.mask_token_id
+            if masked.any():
+                return _likeliest(values[masked][0], self.tokenizer.decode)
+        if values.ndim == 1 and type(self.model).__name__.endswith("Classification"):
+            return _likeliest(values, self.model.config.id2label.get)
+        first = ", ".join(f"{value:.4f}" for value in values.flatten()[:4].tolist())
+        return f"values of shape {list(values.shape)}, starting {first}"
+
+
+def _likeliest(logits: Any, label: Any) -> str:
+    chances, choices = logits.softmax(-1).topk(min(5, len(logits)))
+    pairs = zip(choices.tolist(), chances.tolist(), strict=True)
+    return "; ".join(f"{label(choice)} ({chance:.1%})" for choice, chance in pairs)

@@ -1,0 +1,152 @@
+"""Run a Hugging Face model on a device, and check it against PyTorch on the CPU.
+
+Exits with 1 if the outputs differ by more than the tolerance. A model's own code is never run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import phisdk
+from phisdk.cli.models.inputs import read_text
+from phisdk.core.errors import FallbackWarning, InvalidArgumentError, UnavailableError
+
+if TYPE_CHECKING:
+    from phisdk.cli.models.task import Output, Task
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+    parser.add_argument("--place", default="sim", help="default: sim")
+    parser.add_argument("--compile", action="store_true", help="run through torch.compile")
+    parser.add_argument("--tokens", type=int, default=12, help="tokens to generate; default: 12")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-4,
+        help="as a share of the largest output, or of 1 if that is more; default: 1e-4",
+    )
+    inputs = parser.add_argument_group("input, each with a default")
+    text = inputs.add_mutually_exclusive_group()
+    text.add_argument("--text")
+    text.add_argument("--text-file", type=Path, metavar="FILE", help="in UTF-8")
+    inputs.add_argument("--image", type=Path, metavar="FILE")
+    inputs.add_argument("--audio", type=Path, metavar="FILE")
+
+
+def run(args: argparse.Namespace) -> int:
+    place = phisdk.Place(args.place)
+    phisdk.get_device(place)
+    if args.tokens < 1:
+        raise InvalidArgumentError(f"--tokens must be at least 1, not {args.tokens}")
+    progress = Console(stderr=True, highlight=False, markup=False, quiet=args.json)
+
+    def stage(doing: str, work: Callable[[], Any]) -> tuple[Any, float]:
+        with progress.status(Text(doing)):
+            start = time.perf_counter()
+            result = work()
+        seconds = time.perf_counter() - start
+        progress.print(f"{doing}: {seconds:.2f} s", style="dim")
+        return result, seconds
+
+    task, _ = stage(f"Loading {args.model.strip()}", lambda: _load(args))
+    expected, cpu_seconds = stage("Running on PyTorch's CPU", task)
+    stage(f"Moving to {place}", lambda: _move(task, place, args.compile))
+    with (
+        warnings.catch_warnings(action="ignore", category=FallbackWarning),
+        phisdk.trace() as trace,
+    ):
+        output, seconds = stage(f"Running on {place}", task)
+    report = {
+        "model": task.name,
+        "place": str(place),
+        "compiled": args.compile,
+        "answer": task.answer(output),
+        **_compare(output, expected, args.tolerance),
+        "launches": trace.launches_by_place[place],
+        "fallbacks": dict(trace.fallbacks),
+        "fallback_reasons": trace.reasons,
+        "bytes_moved": trace.bytes_moved,
+        "seconds": seconds,
+        "cpu_seconds": cpu_seconds,
+    }
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        Console(highlight=False).print(_table(report))
+    return 0 if report["matches"] else 1
+
+
+def _load(args: argparse.Namespace) -> Task:
+    needed = ("torch", "transformers", "PIL", "soundfile")
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        raise UnavailableError(f"run needs {', '.join(missing)}: pip install 'phisdk[models]'")
+    text = read_text(args.text_file) if args.text_file else args.text
+    import transformers
+
+    from phisdk.cli.models.task import Task
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    given = {"text": text, "image": args.image, "audio": args.audio}
+    return Task(args.model.strip(), given, args.tokens)
+
+
+def _move(task: Task, place: phisdk.Place, compiled: bool) -> None:
+    import torch
+
+    import phisdk.torch
+
+    task.to(phisdk.torch.device(place))
+    if compiled:
+        task.model.forward = torch.compile(task.model.forward, backend="phisdk")
+
+
+def _compare(output: Output, expected: Output, tolerance: float) -> dict[str, Any]:
+    steps = min(len(output.values), len(expected.values))
+    got, want = output.values[:steps], expected.values[:steps]
+    same = (got == want) | (got.isnan() & want.isnan())
+    difference = (got - want).abs().masked_fill(same, 0).max().item()
+    limit = tolerance * max(1.0, want.nan_to_num(0, 0, 0).abs().max().item())
+    same_tokens = None if output.tokens is None else output.tokens == expected.tokens
+    return {
+        # JSON has no NaN or infinity.
+        "difference": difference if difference < float("inf") else None,
+        "tolerance": limit,
+        "same_tokens": same_tokens,
+        "matches": difference <= limit and same_tokens is not False,
+    }
+
+
+def _table(report: dict[str, Any]) -> Table:
+    verdict = "within" if report["matches"] else "NOT within"
+    difference = "not finite" if report["difference"] is None else f"{report['difference']:.1e}"
+    tokens = {None: "", True: "; the same tokens", False: "; other tokens"}[report["same_tokens"]]
+    fallbacks = [
+        f"{name} x{count}: {report['fallback_reasons'][name]}"
+        for name, count in report["fallbacks"].items()
+    ]
+    rows = {
+        "answer": report["answer"],
+        "difference": f"{difference} from PyTorch, {verdict} {report['tolerance']:.1e}{tokens}",
+        "on the device": f"{report['launches']:,} kernels on {report['place']}",
+        "fallen back": "\n".join([f"{sum(report['fallbacks'].values()):,} ops", *fallbacks]),
+        "bytes moved": f"{report['bytes_moved']:,}, weights aside",
+        "time": f"{report['seconds']:.2f} s from cold; PyTorch took {report['cpu_seconds']:.2f} s",
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    for name, value in rows.items():
+        table.add_row(name, Text(value))
+    return table

@@ -1,0 +1,78 @@
+"""A case: calls to check in order, and the script that repeats them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from phisdk.core.dtype import DataType
+from phisdk.core.layout import DataLayout
+from phisdk.core.place import Place
+from phisdk.dispatch.op import Op
+from phisdk.dispatch.params import Role
+from phisdk.dispatch.samples import TESTED, Data, Sample
+from phisdk.testing.calls import Arguments
+from phisdk.testing.given import Given
+
+CHECKS = {
+    "runtime": "memory, copies, ordering, threads, running out of memory, leaks",
+    "samples": "each op's declared samples",
+    "strides": "offset, transposed, channels-last, gapped and expanded inputs",
+    "out": "writing into a view, and in place",
+    "empty": "tensors with no elements",
+    "tails": "lengths around and between block sizes",
+    "special": "NaN, infinities, zeros, and integers that floats cannot hold",
+    "mixed": "operands of different dtypes",
+    "repeat": "later calls with other values and attributes",
+    "hazards": "inputs on which backends are known to go wrong",
+    "limits": "a batch of more than 65,535",
+    "reference": "on cpu alone: against float64, and against each decomposition",
+    "large": "only on request: addresses past 2**31, and cycling the device's whole memory",
+}
+DEFAULT_CHECKS = tuple(name for name in CHECKS if name != "large")
+
+
+@dataclass
+class Case:
+    label: str
+    calls: list[Arguments]
+    """The keyword arguments of `check`, for each call."""
+    may_refuse: bool = False
+    """Whether a `LimitError` is as good as the right answer."""
+
+    def script(self, place: Place, op: Op) -> str:
+        lines = []
+        for arguments in self.calls:
+            lines += ["check(", f"    {str(place)!r}, {op.name!r},"]
+            lines += [f"    {name}={_plain(value)!r}," for name, value in arguments.items()]
+            lines += [")"]
+        body = "\n".join(lines)
+        needs_math = "inf" in body or "nan" in body
+        imports = (
+            "from math import inf, nan\n" * needs_math + "from phisdk.testing import Given, check"
+        )
+        return f"{imports}\n\n{body}\n"
+
+
+def _plain(value: Any) -> Any:
+    return value.name if isinstance(value, (DataType, DataLayout)) else value
+
+
+def arguments_of(sample: Sample, op: Op, dtype: DataType) -> dict[str, Any]:
+    """A declared sample in `dtype`, with a `Given` for each tensor."""
+    seeds = iter(range(1000))
+
+    def described(value: Any) -> Any:
+        if isinstance(value, list):
+            return [described(item) for item in value]
+        value = Data(value) if isinstance(value, tuple) else value
+        if not isinstance(value, Data):
+            return value
+        return Given(**vars(value) | {"dtype": value.dtype or dtype, "seed": next(seeds)})
+
+    tensors = {param.name for param in op.inputs if param.role is not Role.SCALAR}
+    named = dict(zip((param.name for param in op.params), sample.args, strict=False))
+    return {
+        name: described(value) if name in tensors else dtype if value is TESTED else value
+        for name, value in (named | sample.kwargs).items()
+    }

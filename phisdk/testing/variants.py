@@ -1,0 +1,248 @@
+"""Cases derived from an op's declared samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from phisdk.core.dtype import FLOAT8, DataType, Kind
+from phisdk.core.errors import PhiError
+from phisdk.core.place import CPU, Place
+from phisdk.dispatch.context import KernelContext
+from phisdk.dispatch.discovery import get_backend, get_runtime
+from phisdk.dispatch.op import Op
+from phisdk.testing.calls import Arguments, context_of, givens, mapped
+from phisdk.testing.cases import Case, arguments_of
+from phisdk.testing.given import Given
+from phisdk.testing.hazards import hazards
+
+_FLOATS = (0, -0.0, 1, -1, 0.5, -2.5, 2, 1e-3, 12, -12, 100, -100, math.inf, -math.inf, math.nan)
+_INTEGERS = (1, -1, 2, -2, 3, -7, 7, 100, 2**24 + 1, -(2**24) - 1, 2**53 + 1, -(2**53) - 1)
+_TAILS = (257, 1, 64, 4099)
+_BATCH = 65_537
+_MOST_ELEMENTS = 300_000
+
+
+class Variants:
+    """The cases for one op in one dtype.
+
+    With `thorough`, every sample is varied in every way. Otherwise only the richest is.
+    """
+
+    def __init__(self, place: Place, op: Op, dtype: DataType, thorough: bool = False) -> None:
+        self.place, self.op, self.dtype, self.thorough = place, op, dtype, thorough
+        self.stored = get_backend(place).stores(get_runtime(place))
+
+    def context(self, arguments: Arguments) -> KernelContext | None:
+        """None if the op or the device does not take such arguments."""
+        if any(given.dtype not in self.stored for given in givens(arguments)):
+            return None
+        call = {name: v for name, v in arguments.items() if name not in ("out", "against")}
+        try:
+            return context_of(self.op, call, self.place)
+        except PhiError:
+            return None
+
+    def accepted_samples(self) -> Iterator[tuple[str, Arguments]]:
+        for number, sample in enumerate(self.op.samples, 1):
+            arguments = arguments_of(sample, self.op, self.dtype)
+            tested = [given.dtype for given in givens(arguments)]
+            tested += [value for value in arguments.values() if isinstance(value, DataType)]
+            if (ctx := self.context(arguments)) and self.dtype in (*tested, ctx.dtype):
+                yield f"sample {number}", arguments
+
+    @cached_property
+    def samples(self) -> dict[str, Arguments]:
+        return dict(self.accepted_samples())
+
+    @cached_property
+    def varied(self) -> dict[str, Arguments]:
+        def richness(label: str) -> tuple[int, int]:
+            found = givens(self.samples[label])
+            return len(found), sum(size > 1 for given in found for size in given.shape)
+
+        labels = self.samples if self.thorough else [max(self.samples, key=richness)]
+        return {label: self.samples[label] for label in labels}
+
+    @cached_property
+    def promotes(self) -> bool:
+        """Whether this dtype only ever becomes a float, as an integer does in `exp`."""
+        contexts = filter(None, map(self.context, self.samples.values()))
+        return self.dtype.kind < Kind.FLOAT and all(c.dtype.kind >= Kind.FLOAT for c in contexts)
+
+    def cases(self, checks: Collection[str]) -> Iterator[Case]:
+        makers: dict[str, Callable[[Arguments], Iterator[Case]]] = {
+            "strides": self._strides, "out": self._out, "empty": self._empty, "tails": self._tails,
+            "special": self._special, "mixed": self._mixed, "repeat": self._repeat,
+            "reference": self._reference,
+        }  # fmt: skip
+        made: list[Case] = []
+        for check, make in makers.items():
+            for label, arguments in self.varied.items() if check in checks else ():
+                made += [Case(f"{label}, {case.label}", case.calls) for case in make(arguments)]
+        if "limits" in checks and self.thorough:
+            made += self._limits()
+        if "hazards" in checks:
+            made += hazards(self.op, self.dtype)
+        seen = {repr([arguments]) for arguments in self.samples.values()}
+        for case in made:
+            if repr(case.calls) not in seen and all(map(self.context, case.calls)):
+                seen.add(repr(case.calls))
+                yield case
+
+    def _strides(self, arguments: Arguments) -> Iterator[Case]:
+        layouts = ["transposed", "gapped"] + ["offset", "channels_last", "expanded"] * self.thorough
+        for layout in layouts:
+
+            def laid_out(given: Given, layout: str = layout) -> Given:
+                rank = {"transposed": 2, "channels_last": 3, "expanded": 1}.get(layout, 0)
+                unfit = len(given.shape) < rank or (layout == "expanded" and given.unique)
+                return given if unfit else replace(given, layout=layout)
+
+            kept = {n: arguments[n] for n in self.op.mutates if n in arguments}
+            changed = mapped(arguments, laid_out) | (kept if layout == "expanded" else {})
+            yield Case(layout, [changed])
+        names = [name for name, value in arguments.items() if isinstance(value, Given)]
+        if self.thorough and len(names) > 1 and len(arguments[names[1]].shape) > 1:
+            second = replace(arguments[names[1]], layout="transposed")
+            yield Case(f"{names[1]} transposed", [{**arguments, names[1]: second}])
+
+    def _out(self, arguments: Arguments) -> Iterator[Case]:
+        if not self.op.output_count:
+            return
+        for layout in ["gapped", "offset", "transposed"] if self.thorough else ["offset"]:
+            yield Case(f"{layout} out", [{**arguments, "out": layout}])
+        # At a size that no other case has, this is the kernel's very first call.
+        fresh = _resized(arguments, -1, 41)
+        ctx, (name, first) = self.context(fresh), next(iter(fresh.items()))
+        if self.op.pointwise and ctx and isinstance(first, Given):
+            if (first.shape, first.dtype) == (ctx.outputs[0].shape, ctx.outputs[0].dtype):
+                yield Case("in place", [{**fresh, "out": name}])
+
+    def _empty(self, arguments: Arguments) -> Iterator[Case]:
+        for dim in (-1, 0) if self.thorough else (-1,):
+            yield Case(f"dimension {dim} empty", [_resized(arguments, dim, 0)])
+
+    def _tails(self, arguments: Arguments) -> Iterator[Case]:
+        sizes = [(-1, size) for size in _TAILS] + [(0, 130)]
+        for dim, size in sizes if self.thorough else sizes[:1]:
+            resized = _resized(arguments, dim, size)
+            if _elements(resized) <= _MOST_ELEMENTS // 4:
+                yield Case(f"dimension {dim} of {size}", [resized])
+        if self.op.rows and self.dtype.kind < Kind.COMPLEX:
+            # Padding with zeros shows only when every real element is on one side of it.
+            for label, low, high in ("negative", -4, -1), ("positive", 1, 4):
+                yield Case(label, [_with_first(_resized(arguments, -1, 20), low=low, high=high)])
+
+    def _limits(self) -> Iterator[Case]:
+        if self.op.pointwise and not self.op.primitive:
+            return
+        batches = {label: _resized(each, 0, _BATCH) for label, each in self.samples.items()}
+        batches = {label: each for label, each in batches.items() if _batched(each)}
+        for label in sorted(batches, key=lambda label: _elements(batches[label]))[:1]:
+            if _elements(batches[label]) <= 5 * _MOST_ELEMENTS:
+                yield Case(f"{label}, batch of {_BATCH}", [batches[label]], may_refuse=True)
+
+    def _special(self, arguments: Arguments) -> Iterator[Case]:
+        ctx, found = self.context(arguments), givens(arguments)
+        if not ctx or not found or self.dtype.kind in (Kind.BOOL, Kind.COMPLEX):
+            return
+        values = _special_values(self.dtype)
+        if self.op.pointwise and ctx.outputs[0].dtype in (self.dtype, DataType.bool):
+            # Each operand varies along its own axis, so that every combination occurs.
+            ranks = iter(range(len(found)))
+
+            def spread(given: Given) -> Given:
+                if given.dtype is not self.dtype:
+                    return Given((), dtype=given.dtype, values=(1,))
+                return Given((len(values), *[1] * next(ranks)), dtype=self.dtype, values=values)
+
+            yield Case("special values", [mapped(arguments, spread)])
+        elif not self.op.pointwise and found[0].dtype is self.dtype and not self.dtype.is_float:
+            yield Case("large values", [_with_first(arguments, values=values[:13])])
+        if not self.op.pointwise and self.dtype.is_float and found[0].dtype is self.dtype:
+            if math.prod(found[0].shape) > 1:
+                yield Case("NaN", [_with_first(arguments, nan_at=1)])
+
+    def _mixed(self, arguments: Arguments) -> Iterator[Case]:
+        tested = [given for given in givens(arguments) if given.dtype is self.dtype]
+        if len(tested) > 1 and self.op.pointwise:
+            other = DataType.int32 if self.dtype.is_float else DataType.float32
+            other = other if self.dtype.kind < Kind.COMPLEX else DataType.float32
+            changed = mapped(arguments, lambda g: replace(g, dtype=other) if g is tested[1] else g)
+            yield Case(f"with {other}", [changed])
+            number = mapped(arguments, lambda given: 1.1 if given is tested[1] else given)
+            yield Case("with a fraction", [number])
+
+    def _repeat(self, arguments: Arguments) -> Iterator[Case]:
+        numbers = {param.name for param in self.op.inputs}
+
+        def nudged(name: str, value: Any) -> Any:
+            if type(value) is float:
+                return value * 1.25
+            if type(value) is int and name in numbers and value > 0:
+                return value + 1
+            return mapped(value, lambda given: replace(given, seed=given.seed + 100))
+
+        other = {name: nudged(name, value) for name, value in arguments.items()}
+        yield Case("repeated", [arguments, other, *[arguments] * self.thorough])
+
+    def _reference(self, arguments: Arguments) -> Iterator[Case]:
+        ctx = self.context(arguments)
+        if self.place is not CPU or not ctx:
+            return
+        op = self.op
+        if self.dtype.kind >= Kind.FLOAT and self.dtype.real is not DataType.float64:
+            yield Case("against float64", [{**arguments, "against": "double"}])
+        if op.decomposition and not (op.primitive and all(map(ctx.is_default, op.extras))):
+            yield Case("against its decomposition", [{**arguments, "against": "decomposition"}])
+
+
+def _special_values(dtype: DataType) -> tuple[Any, ...]:
+    if dtype.is_float:
+        return tuple(v for v in _FLOATS if dtype not in FLOAT8 or abs(v) != math.inf)
+    low, high = dtype.limits
+    # No zero, which cannot divide, and not the lowest value, which has no negation.
+    return (high, *(value for value in (low + 1, *_INTEGERS) if low < value < high))
+
+
+def _elements(arguments: Arguments) -> int:
+    return sum(math.prod(given.shape) for given in givens(arguments))
+
+
+def _batched(arguments: Arguments) -> bool:
+    return any(given.shape[:1] == (_BATCH,) and given.shape[1:] for given in givens(arguments))
+
+
+def _with_first(arguments: Arguments, **changes: Any) -> Arguments:
+    found = givens(arguments)
+    return mapped(
+        arguments, lambda given: replace(given, **changes) if given is found[0] else given
+    )
+
+
+def _resized(arguments: Arguments, dim: int, size: int) -> Arguments:
+    """Change one dimension of the first tensor, and every other that had the same size."""
+    shapes = [given.shape for given in givens(arguments)] or [arguments.get("shape", ())]
+    if not shapes[0]:
+        return arguments
+    old = shapes[0][dim]
+
+    def swapped(sizes: Any) -> Any:
+        return (
+            tuple(map(swapped, sizes)) if type(sizes) is tuple else size if sizes == old else sizes
+        )
+
+    def resized(given: Given) -> Given:
+        is_index = given.dtype is DataType.int64 and (given.low, given.high) == (0, old)
+        high = max(size, 1) if is_index else given.high
+        shape = swapped(given.shape)
+        if given.unique and math.prod(shape) > high - given.low:
+            shape = tuple(min(n, int(high - given.low)) for n in shape)
+        return replace(given, shape=shape, high=high)
+
+    sized = {name: swapped(value) for name, value in arguments.items() if name.endswith("shape")}
+    return mapped(arguments, resized) | sized

@@ -1,0 +1,32 @@
+"""Joining, repeating, padding and reordering."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from phisdk import ops
+from phisdk.core.tensor import Tensor
+from phisdk.ops._declare import require
+from phisdk.torch.aten._arguments import Sizes, dense_copy, fitting
+from phisdk.torch.aten._table import lowers
+
+lowers("cat")(lambda tensors, dim=0: ops.cat(tensors, dim))
+lowers("stack")(ops.stack)
+lowers("tril")(lambda x, diagonal=0: ops.tril(x, diagonal))
+lowers("triu")(lambda x, diagonal=0: ops.triu(x, diagonal))
+lowers("flip")(lambda x, dims: ops.flip(x, dims) if dims and x.ndim else ops.copy(x))
+
+
+@lowers("constant_pad_nd")
+def constant_pad(x: Tensor, widths: Sizes, value: Any = 0) -> Tensor:
+    return ops.pad(x, widths, fitting(value, x.dtype))
+
+
+@lowers("repeat")
+def repeat(x: Tensor, counts: Sizes) -> Tensor:
+    require(len(counts) >= x.ndim, f"{len(counts)} repeats are too few for {x.ndim} dimensions")
+    require(min(counts, default=0) >= 0, f"the repeats must not be negative: {counts}")
+    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
+    spaced = x.view([n for _, size in pairs for n in (1, size)])
+    tiled = dense_copy(spaced.expand([n for pair in pairs for n in pair]))
+    return tiled.view([count * size for count, size in pairs])

@@ -1,8 +1,8 @@
 """What matmul and convolution do with a finished tile: bias, activation, fused work, store.
 
-A view is (pointer, batch strides, row stride, column stride), with None for a stride that
-broadcasts. An ending is (batch sizes, rows, columns, output view, bias view, operand views).
-No bias is an empty view: Triton 3.6 cannot compare a tuple that holds None with None.
+A view is (pointer, batch strides, row stride, column stride), or (number,). An input's last two
+strides are wrapped in tuples, empty where it broadcasts: Triton 3.6 mishandles None in a tuple.
+An ending is (batch sizes, rows, columns, output view, bias view or (), operand views).
 """
 
 from collections.abc import Callable
@@ -31,19 +31,19 @@ class Epilogue(NamedTuple):
 
 @triton.jit
 def _load(view, sizes, batch, rows, columns, m, n):
-    if view[1] is None:
+    if len(view) == 1:
         value = view[0]
     else:
         start = view[0] + offset_of(batch, sizes, view[1])
-        if view[2] is None and view[3] is None:
+        if len(view[2]) == 0 and len(view[3]) == 0:
             value = tl.load(start)
-        elif view[2] is None:
-            value = tl.load(start + columns * view[3], columns < n, other=0)[None, :]
-        elif view[3] is None:
-            value = tl.load(start + rows * view[2], rows < m, other=0)[:, None]
+        elif len(view[2]) == 0:
+            value = tl.load(start + columns * view[3][0], columns < n, other=0)[None, :]
+        elif len(view[3]) == 0:
+            value = tl.load(start + rows * view[2][0], rows < m, other=0)[:, None]
         else:
             inside = (rows < m)[:, None] & (columns < n)[None, :]
-            cells = start + (rows * view[2])[:, None] + (columns * view[3])[None, :]
+            cells = start + (rows * view[2][0])[:, None] + (columns * view[3][0])[None, :]
             value = tl.load(cells, inside, other=0)
     return value
 
@@ -98,11 +98,11 @@ class Ending:
 
         def view(slot: Buffer | Scalar) -> tuple[Any, ...]:
             if isinstance(slot, Scalar):
-                return slot, None, None, None
+                return (slot,)
             *batch, row, column = self.specs[slot].strides
             if slot is self.out:
                 return slot, tuple(batch), row, column
-            return slot, tuple(batch), row or None, column or None
+            return slot, tuple(batch), (row,) if row else (), (column,) if column else ()
 
         *sizes, _, columns = self.specs[self.out].shape
         views = (

@@ -17,7 +17,7 @@ from phisdk.testing.given import Given
 CHECKS = {
     "runtime": "memory, copies, ordering, threads, running out of memory, leaks",
     "samples": "each op's declared samples",
-    "strides": "offset, transposed, channels-last, gapped and expanded inputs",
+    "strides": "shifted, transposed, channels-last, gapped and expanded inputs",
     "out": "writing into a view, and in place",
     "empty": "tensors with no elements",
     "tails": "lengths around and between block sizes",

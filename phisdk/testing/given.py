@@ -20,7 +20,7 @@ from phisdk.dispatch.samples import Data
 from phisdk.testing.guards import GUARD, MARGIN, POISON, download
 from phisdk.tools.closeness import Array
 
-LAYOUTS = ("dense", "offset", "transposed", "channels_last", "gapped", "expanded")
+LAYOUTS = ("dense", "shifted", "transposed", "channels_last", "gapped", "expanded")
 _ODD_OFFSET = 33
 
 
@@ -87,7 +87,7 @@ class Placed:
 
     def __init__(self, given: Given, place: Place, written: bool = False) -> None:
         meta, size = given.meta(place), given.dtype.itemsize
-        offset = _ODD_OFFSET if given.layout in ("offset", "gapped") else 0
+        offset = _ODD_OFFSET if given.layout in ("shifted", "gapped") else 0
         self.values = given.array()
         # Two fills, so that copying from beyond an input to beyond an output shows.
         fill = GUARD if written else POISON

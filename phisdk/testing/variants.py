@@ -94,7 +94,7 @@ class Variants:
                 yield case
 
     def _strides(self, arguments: Arguments) -> Iterator[Case]:
-        layouts = ["transposed", "gapped"] + ["offset", "channels_last", "expanded"] * self.thorough
+        layouts = ["transposed", "gapped"] + ["shifted", "channels_last", "expanded"] * self.thorough
         for layout in layouts:
 
             def laid_out(given: Given, layout: str = layout) -> Given:
@@ -113,7 +113,7 @@ class Variants:
     def _out(self, arguments: Arguments) -> Iterator[Case]:
         if not self.op.output_count:
             return
-        for layout in ["gapped", "offset", "transposed"] if self.thorough else ["offset"]:
+        for layout in ["gapped", "shifted", "transposed"] if self.thorough else ["shifted"]:
             yield Case(f"{layout} out", [{**arguments, "out": layout}])
         # At a size that no other case has, this is the kernel's very first call.
         fresh = _resized(arguments, -1, 41)

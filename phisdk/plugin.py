@@ -1,6 +1,7 @@
 """Everything that a plugin needs. A plugin imports no other module of phisdk."""
 
 from phisdk import ops
+from phisdk.codegen.c.dialect import CDialect, CSyntax, CTarget
 from phisdk.codegen.loops import Fault, Loops, Lowered, Number, Operand, Store
 from phisdk.codegen.lowering import LOWERED_OPS, lower
 from phisdk.core import errors, shapes
@@ -32,9 +33,9 @@ from phisdk.ops.scalar import Expr, Formula
 
 __all__ = [
     "ALL_DTYPES", "ANY", "COMPLEX", "CUSTOM_DTYPES", "FLOAT8", "FLOATS", "INTEGERS", "LOWERED_OPS",
-    "REALS", "XPU_DTYPES", "Arg", "ArrayDevice", "Backend", "BlockedFormat", "Bytes", "DataLayout",
-    "DataType", "Device", "Expr", "Fault", "Formula", "HostDevice", "Kernel", "KernelContext",
-    "KernelKey", "Kind", "Launch", "Loops", "Lowered", "Number", "Operand", "Place", "Store",
-    "Tensor", "TensorMeta", "errors", "fork_safe_lock", "hookimpl", "host_number", "host_view",
-    "lower", "ops", "scalar", "shapes",
+    "REALS", "XPU_DTYPES", "Arg", "ArrayDevice", "Backend", "BlockedFormat", "Bytes", "CDialect",
+    "CSyntax", "CTarget", "DataLayout", "DataType", "Device", "Expr", "Fault", "Formula",
+    "HostDevice", "Kernel", "KernelContext", "KernelKey", "Kind", "Launch", "Loops", "Lowered",
+    "Number", "Operand", "Place", "Store", "Tensor", "TensorMeta", "errors", "fork_safe_lock",
+    "hookimpl", "host_number", "host_view", "lower", "ops", "scalar", "shapes",
 ]  # fmt: skip

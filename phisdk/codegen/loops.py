@@ -47,6 +47,10 @@ class Store(NamedTuple):
     mask: Expr | None = None
     accumulate: bool = False
 
+    @property
+    def roots(self) -> list[Expr]:
+        return [root for root in (self.value, self.offset, self.mask) if root is not None]
+
 
 class Fault(NamedTuple):
     """Wherever `condition` holds, store the run-time integer `code` in the late-error word."""
@@ -90,8 +94,7 @@ class Loops:
     @cached_property
     def nodes(self) -> list[Expr]:
         """Every node once, each after its arguments."""
-        stored = [(store.value, store.offset, store.mask) for store in self.stores]
-        roots = [root for group in stored for root in group if root is not None]
+        roots = [root for store in self.stores for root in store.roots]
         return walk([*roots, *(fault.condition for fault in self.faults)])
 
     @cached_property

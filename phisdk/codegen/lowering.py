@@ -80,7 +80,8 @@ class _Builder:
     def finish(self) -> Lowered:
         axes = self.axes or ()
         outer, outer_steps = self._merge([d for d in range(len(self.shape)) if d not in axes], 1)
-        inner, inner_steps = (), [()] * len(self.operands)  # type: tuple[str, ...], list[Any]
+        inner: tuple[str, ...] = ()
+        inner_steps: list[tuple[Step, ...]] = [()] * len(self.operands)
         if self.axes is not None:
             inner, inner_steps = self._merge(list(axes), 0)
         operands = {
@@ -107,7 +108,9 @@ class _Builder:
         shape = tuple(self.shape[dim] for dim in dims)
         strides = [tuple(full[dim] for dim in dims) for _, full in self.operands.values()]
         order = memory_order(shape, *strides)
-        sizes, merged = collapse([shape[i] for i in order], *([x[i] for i in order] for x in strides))
+        sizes, merged = collapse(
+            [shape[i] for i in order], *([x[i] for i in order] for x in strides)
+        )
         if not sizes:
             sizes, merged = (1,), [(idle,)] * len(strides)
         names = tuple(map(self.integer, sizes))
@@ -193,6 +196,20 @@ def _along_rows(ctx: KernelContext, _: Supported) -> Lowered:
     target = builder.operand(0, out.strides)
     items = builder.load(1, x.strides).to(ctx.dtype).to(ctx.dtype.compute)
     value = Expr(ctx.op.name, out.dtype.compute, (items,), ctx.attrs.get("descending"))
+    builder.stores.append((target, value.to(out.dtype)))
+    return builder.finish()
+
+
+def lower_matmul(ctx: KernelContext) -> Lowered:
+    """A matmul as one sum for each result: all that a matrix-vector product needs."""
+    (out,), (a, b, bias) = ctx.outputs, ctx.inputs
+    builder = _Builder(ctx, (*out.shape, a.shape[-1]), (out.ndim,))
+    target = builder.operand(0, (*out.strides, 0))
+    left = builder.load(1, (*a.strides[:-1], 0, a.strides[-1]))
+    right = builder.load(2, (*b.strides[:-2], 0, b.strides[-1], b.strides[-2]))
+    value = s.sum(left * right)
+    if bias:
+        value += builder.load(3, (*(0,) * (out.ndim - 1), *bias.strides, 0))
     builder.stores.append((target, value.to(out.dtype)))
     return builder.finish()
 

@@ -1,0 +1,1 @@
+"""Kernels in any C-like language: `backend.generate(CDialect(...))`."""

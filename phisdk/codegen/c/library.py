@@ -1,0 +1,115 @@
+"""C's types for each dtype, and the helper functions that kernels call.
+
+The helpers have no branches, so that loops which call them still vectorise.
+"""
+
+from __future__ import annotations
+
+import re
+
+from phisdk.codegen.c.dialect import CSyntax
+from phisdk.core.dtype import DataType
+
+TYPES = {
+    DataType.bool: "u8", DataType.uint8: "u8", DataType.int8: "i8", DataType.int16: "i16",
+    DataType.int32: "i32", DataType.int64: "i64", DataType.float16: "u16",
+    DataType.bfloat16: "u16", DataType.float32: "float", DataType.float64: "double",
+}  # fmt: skip
+"""A narrow float is carried as its bits."""
+
+_TYPEDEFS = """\
+typedef unsigned char u8; typedef signed char i8; typedef unsigned short u16; typedef short i16;
+typedef unsigned u32; typedef int i32; typedef unsigned {int64} u64; typedef {int64} i64;"""
+
+# Each function comes after those that it calls. `$` stands for the float32 suffix.
+_SOURCE = """
+i64 phi_least(i64 x, i64 y) { return x < y ? x : y; }
+
+float phi_float(u32 bits) { union { u32 u; float f; } v; v.u = bits; return v.f; }
+
+u32 phi_float_bits(float x) { union { u32 u; float f; } v; v.f = x; return v.u; }
+
+double phi_double(u64 bits) { union { u64 u; double f; } v; v.u = bits; return v.f; }
+
+u64 phi_double_bits(double x) { union { u64 u; double f; } v; v.f = x; return v.u; }
+
+float phi_from_bfloat16(u16 x) { return phi_float((u32)x << 16); }
+
+u16 phi_to_bfloat16(float x) {
+  u32 bits = phi_float_bits(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+float phi_from_float16(u16 x) {
+  u32 size = x & 0x7fff;
+  u32 normal = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
+  u32 tiny = phi_float_bits((float)(i32)size * 5.9604644775390625e-8f);
+  return phi_float((size < 0x400 ? tiny : normal) | (u32)(x & 0x8000) << 16);
+}
+
+u16 phi_to_float16(float x) {
+  u32 bits = phi_float_bits(x), size = bits & 0x7fffffff;
+  u32 normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+  u32 tiny = phi_float_bits(phi_float(size) + 0.5f) - 0x3f000000;
+  u32 huge = size > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return (size < 0x38800000 ? tiny : size < 0x47800000 ? normal : huge) | (bits >> 16 & 0x8000);
+}
+
+i32 phi_flip_float(i32 bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+
+i64 phi_flip_double(i64 bits) { return bits ^ (bits >> 63 & 0x7fffffffffffffff); }
+
+i64 phi_power(i64 x, i64 y) {
+  u64 base = x, result = y >= 0 || x == 1 || x == -1;
+  for (u64 rest = y < 0 ? y & 1 : y; rest; rest >>= 1, base *= base)
+    if (rest & 1) result *= base;
+  return result;
+}
+
+float phi_pow(float x, float y) { return y == 2 ? x * x : y == 3 ? x * x * x : pow$(x, y); }
+
+float phi_exp(float x) {
+  float near = x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x;
+  i32 n = (i32)phi_float_bits(near * 1.442695f + 12582912.0f) - 0x4b400000;
+  float r = near - (float)n * 0.693359375f;
+  r = r + (float)n * 2.1219444e-4f;
+  float p = 0.041666545f + r * (0.008363776f + r * 0.0013927426f);
+  p = 1.0f + (r + r * r * (0.5f + r * (0.16666573f + r * p)));
+  p = p * phi_float((u32)((n >> 1) + 127) << 23) * phi_float((u32)(n - (n >> 1) + 127) << 23);
+  return x < -104.0f ? 0.0f : p;
+}
+
+float phi_signed(float size, float like) {
+  return phi_float(phi_float_bits(size) | (phi_float_bits(like) & 0x80000000));
+}
+
+float phi_tanh(float x) {
+  float size = phi_float(phi_float_bits(x) & 0x7fffffff), s = x * x;
+  float p = -0.05387395f + s * (0.02111096f + s * -0.0062691197f);
+  float near = size + size * s * (-0.3333333f + s * (0.13332915f + s * p));
+  float far = 1.0f - 2.0f / (phi_exp(size > 10.0f ? 20.0f : 2.0f * size) + 1.0f);
+  return phi_signed(size < 0.6f ? near : far, x);
+}
+
+float phi_erf(float x) {
+  float size = phi_float(phi_float_bits(x) & 0x7fffffff), s = x * x;
+  float p = -0.026854211f + s * (0.0051890872f + s * (-0.00080168643f + s * 7.875875e-5f));
+  float near = size * (1.1283791f + s * (-0.37612626f + s * (0.11283594f + s * p)));
+  float t = size > 4.0f ? 3.0f : size - 1.0f;
+  float q = 0.009732538f + t * (-0.0018094488f + t * (0.00022403049f + t * -1.3272362e-5f));
+  q = -1.8496058f + t * (-2.6389534f + t * (-0.84320414f + t * (-0.041311335f + t * q)));
+  return phi_signed(size < 1.0f ? near : 1.0f - phi_exp(q), x);
+}
+"""
+_CALL = re.compile(r"\bphi_\w+(?=\()")
+_HELPERS = {_CALL.findall(text)[0]: text for text in _SOURCE.strip().split("\n\n")}
+
+
+def prelude(syntax: CSyntax, body: str) -> list[str]:
+    """The type names, and the helpers that `body` needs."""
+    wanted, texts = set(_CALL.findall(body)), []
+    for name, text in reversed(_HELPERS.items()):
+        if name in wanted:
+            wanted.update(_CALL.findall(text))
+            texts.append(f"{syntax.function} {text.replace('$', syntax.float_suffix)}")
+    return [syntax.preamble, _TYPEDEFS.format(int64=syntax.int64), *reversed(texts)]

@@ -1,0 +1,116 @@
+"""Every private PyTorch API that the eager device uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import backend_registration
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_C = torch._C
+_Key = _C.DispatchKey
+
+Overload = Any
+DEVICE_KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
+IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+STRUCTURED = "CompositeExplicitAutogradNonFunctional"
+
+from_capsule = _C._from_dlpack
+StorageBase = _C.StorageBase
+Engine = _C._ImperativeEngine
+DeviceGuard = _C._acc.DeviceGuard
+DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
+takes_numbers = _C._should_allow_numbers_as_tensors
+set_conj, set_neg = _C._set_conj, _C._set_neg
+any_requires_grad = _C._any_requires_grad
+
+
+def slot_holder() -> str | None:
+    """The name of the device type that holds PyTorch's one slot for outside devices."""
+    name = _C._get_privateuse1_backend_name()
+    return name if name != "privateuseone" or hasattr(torch, name) else None
+
+
+def register_device_type(name: str, module: Any, guard: Any) -> None:
+    backend_registration._setup_privateuseone_for_python_backend(name, module, None, guard)
+
+
+def replace_engine(engine: Any) -> None:
+    torch.autograd.Variable._execution_engine = engine
+
+
+def schema(op: Overload) -> Any:
+    return op._schema
+
+
+def overloads(name: str) -> list[Overload]:
+    """The overloads of `aten.<name>` that go through the dispatcher."""
+    packet = getattr(torch.ops.aten, name, None)
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in found if _C._dispatch_has_kernel(op.name())]
+
+
+def registered_for(key: str) -> set[str]:
+    """The names, such as "aten::add.out", of the ops that have a kernel for `key`."""
+    return set(_C._dispatch_get_registrations_for_dispatch_key(key))
+
+
+def has_kernel(op: Overload, key: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def kernel_for(op: Overload, key: str) -> Callable[..., Any]:
+    """One of PyTorch's own kernels of `op`."""
+    return partial(op._op_dk, getattr(_Key, key))
+
+
+def metadata_kernel(op: Overload) -> Callable[..., Any]:
+    """The CPU kernel of an op that touches no data, which therefore suits any device."""
+    return partial(op._handle.redispatch_boxed, _C.DispatchKeySet(_Key.CPU))
+
+
+def register(library: Any, op: Overload, kernel: Any, key: str, with_keyset: bool = False) -> None:
+    """`Library.impl`, without the bookkeeping that would triple the time to register."""
+    library.m.impl(op.name().partition("::")[2], key, kernel, with_keyset)
+
+
+def plain_autograd_keys() -> Iterator[int]:
+    """The key sets of calls on ordinary tensors, with no mode, subclass or lazy flag."""
+    keys = _C.DispatchKeySet(_Key.PrivateUse1).add(_Key.AutogradPrivateUse1)
+    for variant in (keys, keys.add(_Key.ADInplaceOrView)):
+        yield variant.raw_repr()
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def without_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_Key.AutocastPrivateUse1))
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def identity(value: Any) -> int:
+    """The address of the C++ object behind a storage or a generator."""
+    return value._cdata
+
+
+def hidden_from_dynamo(function: _F) -> _F:
+    """Keep torch.compile from tracing into `function`, or anything it calls, at a graph break."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is dense, and no subclass or transform stands between it and its device."""
+    keys = _C._dispatch_keys(tensor)
+    special = (_Key.Python, _Key.Functionalize, _Key.FuncTorchGradWrapper, _Key.FuncTorchBatched)
+    return keys.has(_Key.Dense) and not any(map(keys.has, special))

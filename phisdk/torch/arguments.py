@@ -1,0 +1,98 @@
+"""The device of a call, and its arguments as a lowering takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from phisdk.core.place import Place
+from phisdk.core.tensor import Tensor
+from phisdk.ops.creation import copy
+from phisdk.torch import generators, host
+from phisdk.torch.aten import Decline
+from phisdk.torch.devices import TYPE, place_of
+from phisdk.torch.errors import mixed_devices
+from phisdk.torch.schemas import Argument, Signature
+from phisdk.torch.tensors import unwrap, wrap
+
+_LENGTHS = ("input_lengths", "target_lengths", "lengths", "batch_sizes")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = torch.Tensor) -> Any:
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        items = [map_tensors(function, item, kind) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def wrap_all(result: Any) -> Any:
+    return map_tensors(wrap, result, Tensor)
+
+
+def call_place(form: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Place:
+    """Where a call runs. As on any device, only CPU scalars and indices may join in."""
+    found: torch.device | None = None
+    for argument, value in form.pairs(args, kwargs):
+        if "Tensor" in argument.type:
+            for tensor in tensors_in(value):
+                if not (tensor.is_cpu and _may_stay_on_cpu(argument, tensor)):
+                    device = tensor.device
+                    if found is not None and device != found:
+                        raise mixed_devices(form.name, found, device)
+                    found = device
+    target = kwargs.get("device")
+    if target is not None and target.type == TYPE:
+        return place_of(target)
+    if found is not None and found.type != TYPE:
+        raise mixed_devices(form.name, found, torch.device(TYPE))
+    return place_of(found)
+
+
+def _may_stay_on_cpu(argument: Argument, tensor: torch.Tensor) -> bool:
+    indexes = argument.type == "List[Optional[Tensor]]" or argument.name in _LENGTHS
+    return not argument.written and (indexes or not tensor.dim())
+
+
+def lower_arguments(
+    form: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    place = call_place(form, args, kwargs)
+
+    def operand(tensor: torch.Tensor) -> Tensor:
+        return copy(host.borrow(tensor), None, place) if tensor.is_cpu else unwrap(tensor)
+
+    def lower(argument: Argument, value: Any) -> Any:
+        if "Tensor" in argument.type:
+            return map_tensors(operand, value)
+        if "Generator" in argument.type:
+            return generators.stream(value, place)
+        if isinstance(value, torch.device):
+            if value.type != TYPE:
+                raise Decline(f"its result belongs on {value}")
+            return place_of(value)
+        return value
+
+    values = [lower(*pair) for pair in zip(form.arguments, args, strict=False)]
+    options = {name: lower(form.by_name[name], value) for name, value in kwargs.items()}
+    if options.get("layout") not in (None, torch.strided):
+        raise Decline("its result is sparse")
+    if "generator" not in options and wants_generator(form, len(args)):
+        options["generator"] = generators.stream(None, place)
+    return values, options
+
+
+def wants_generator(form: Signature, given: int = 0) -> bool:
+    """Whether a call with `given` positional arguments still lacks its generator."""
+    return any(argument.name == "generator" for argument in form.arguments[given:])

@@ -1,0 +1,131 @@
+"""`torch.phi`, the counterpart of `torch.cuda`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from phisdk.core.runtime import Runtime
+from phisdk.dispatch.discovery import get_backend, get_runtime
+from phisdk.torch.devices import CURRENT, PLACES, index_of, place_of
+from phisdk.torch.generators import DEFAULTS
+
+# Activation checkpointing replays a device's random numbers only if this is set.
+_initialized = True
+
+
+def is_available() -> bool:
+    return True
+
+
+is_initialized = is_available
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    """How many places `phisdk.torch.device` has been asked for."""
+    return len(PLACES)
+
+
+def current_device() -> int:
+    return CURRENT.index
+
+
+def set_device(device: Any) -> None:
+    CURRENT.index = index_of(device)
+
+
+@contextmanager
+def device(device: Any) -> Iterator[None]:
+    previous = CURRENT.index
+    set_device(device)
+    try:
+        yield
+    finally:
+        CURRENT.index = previous
+
+
+def get_device_name(device: Any = None) -> str:
+    place = place_of(device)
+    return get_backend(place).device.describe(place.index)
+
+
+def _runtime(device: Any) -> Runtime:
+    return get_runtime(place_of(device))
+
+
+def synchronize(device: Any = None) -> None:
+    _runtime(device).synchronize()
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def empty_cache() -> None:
+    for place in PLACES:
+        get_runtime(place).empty_cache()
+
+
+def memory_allocated(device: Any = None) -> int:
+    return _runtime(device).memory_stats().allocated
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return _runtime(device).memory_stats().peak
+
+
+def memory_reserved(device: Any = None) -> int:
+    return _runtime(device).memory_stats().reserved
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    _runtime(device).reset_peak()
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    return {
+        "allocated_bytes.all.current": memory_allocated(device),
+        "allocated_bytes.all.peak": max_memory_allocated(device),
+        "reserved_bytes.all.current": memory_reserved(device),
+    }
+
+
+def manual_seed(seed: int) -> None:
+    DEFAULTS[place_of()].manual_seed(seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    for place in PLACES:
+        DEFAULTS[place].manual_seed(seed)
+
+
+def initial_seed() -> int:
+    return DEFAULTS[place_of()].initial_seed()
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return DEFAULTS[place_of(device)].get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    DEFAULTS[place_of(device)].set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(len(PLACES))]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)

@@ -1,0 +1,93 @@
+"""Telling PyTorch about the phi device, once, when a place is first asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from phisdk.core.errors import UnavailableError
+from phisdk.core.locks import fork_safe_lock
+from phisdk.core.place import Place
+from phisdk.dispatch.discovery import get_runtime
+from phisdk.torch import _private, backward, generators, memory, module
+from phisdk.torch._private import AUTOCAST_KEY, AUTOGRAD_KEY, DEVICE_KEY, Overload
+from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
+from phisdk.torch.devices import PLACES, TYPE, add_place, device_of
+from phisdk.torch.errors import entry_point
+from phisdk.torch.fallback import NO_LOWERING, run_fallback
+from phisdk.torch.routes import CONVOLUTIONS, InPlace, Out, Route, keep_whole
+from phisdk.torch.schemas import other_forms, signature
+
+_LOCK = fork_safe_lock()
+_LIBRARIES: list[Any] = []
+"""A library's kernels stay registered for as long as it lives."""
+
+
+def open_device(place: Place) -> torch.device:
+    get_runtime(place)
+    with _LOCK:
+        if not _LIBRARIES:
+            _register()
+        if place not in PLACES:
+            add_place(place)
+            generators.add_default(place)
+    return device_of(place)
+
+
+def _register() -> None:
+    if holder := _private.slot_holder():
+        raise UnavailableError(
+            f"PyTorch has one slot for an outside device, and {holder!r} holds it in this process. "
+            "Use phisdk in a process that does not load that package "
+            "(TORCH_DEVICE_BACKEND_AUTOLOAD=0 stops it from loading by itself)"
+        )
+    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _private.register_device_type(TYPE, module, _GUARD)
+    _private.replace_engine(backward.Engine())
+    torch.Generator = generators.AnyGenerator
+    _register_ops(aten)
+    everything.fallback(entry_point(_unlisted), DEVICE_KEY)
+    everything.fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)
+    _LIBRARIES.extend([aten, everything])
+
+
+_GUARD = backward.Guard()
+
+
+def _unlisted(op: Overload, *args: Any, **kwargs: Any) -> Any:
+    return run_fallback(op, NO_LOWERING, args, kwargs)
+
+
+def _register_ops(library: Any) -> None:
+    kernels = {op: _private.metadata_kernel(op) for op in memory.METADATA_ONLY}
+    kernels |= {op: entry_point(kernel) for op, kernel in memory.KERNELS.items()}
+    for op, route in _routes().items():
+        if op in KEEP_WHOLE:
+            _private.register(library, op, keep_whole(route), AUTOGRAD_KEY, with_keyset=True)
+        kernels.setdefault(op, route.kernel())
+    shallow_copy = torch.ops.aten._has_compatible_shallow_copy_type.default
+    kernels[shallow_copy] = entry_point(memory.shares_tensor_type)
+    _private.register(library, shallow_copy, kernels[shallow_copy], AUTOGRAD_KEY)
+    for op, kernel in kernels.items():
+        _private.register(library, op, kernel, DEVICE_KEY)
+
+
+def _routes() -> dict[Overload, Route]:
+    implicit = _private.registered_for(_private.IMPLICIT) - _private.registered_for("CPU")
+
+    def reaches_device(op: Overload) -> bool:
+        # A kernel for an implicitly composite op would cut it off from autograd.
+        reachable = op in KEEP_WHOLE or op.name() not in implicit
+        return reachable and not signature(op).is_view and op not in memory.KERNELS
+
+    listed = filter(reaches_device, LOWERINGS | DECOMPOSITIONS)
+    routes = {op: Route(op, LOWERINGS.get(op), DECOMPOSITIONS.get(op)) for op in listed}
+    for op, functional in list(routes.items()):
+        for kind, other in other_forms(op):
+            if other not in LOWERINGS and reaches_device(other):
+                routes[other] = (Out if kind == "out" else InPlace)(other, functional)
+    for name in CONVOLUTIONS:
+        for op in filter(reaches_device, _private.overloads(name)):
+            routes.setdefault(op, Route(op))
+    return routes

@@ -7,9 +7,9 @@ from phisdk_gpu.device import GpuDevice, InterpretedDevice, TritonDevice
 
 
 def _load(backend: Backend) -> None:
-    from phisdk_gpu import written
+    from phisdk_gpu import registry
 
-    written.register(backend)
+    registry.register(backend)
 
 
 def make_backend(name: str, device: type[TritonDevice]) -> Backend:

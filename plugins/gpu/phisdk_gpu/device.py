@@ -131,7 +131,7 @@ class GpuDevice(TritonDevice):
     def count(cls) -> int:
         if not any(map(os.path.exists, DRIVER_FILES)):
             raise errors.UnavailableError(
-                "no NVIDIA or AMD GPU driver is loaded; gpu_interp runs the same kernels without one"
+                "no NVIDIA or AMD driver is loaded; gpu_interp runs the same kernels without one"
             )
         _require_libraries()
         import torch

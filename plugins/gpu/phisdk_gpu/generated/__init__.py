@@ -1,0 +1,1 @@
+"""Kernels printed in Triton from the shared lowering."""

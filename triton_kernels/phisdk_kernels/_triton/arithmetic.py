@@ -22,7 +22,7 @@ from triton.runtime.interpreter import (
     interpreter_semantic,
 )
 
-Patch = tuple[Any, str, Any]
+from . import Patch
 
 _ENCODED: dict[str, Any] = {
     "bf16": ml_dtypes.bfloat16,

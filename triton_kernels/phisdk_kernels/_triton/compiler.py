@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.compiler.code_generator import ASTFunction
 from triton.runtime import driver
 
-from . import LOCK
+from . import LOCK, patched
 
 Path = tuple[int, ...]
 Target = tuple[str, int | str, int]  # backend, architecture, lanes in a warp
@@ -52,6 +54,18 @@ def constexpr_positions(kernel: Any) -> list[int]:
     return kernel.constexprs
 
 
+def _retyped(value: Any) -> Any:
+    """Triton 3.6 types a nested tuple argument before it fills in the constants, which then read
+    as None after any loop."""
+    if isinstance(value, tl.tuple):
+        value.type = tl.tuple_type([_retyped(item).type for item in value], value.type.fields)
+    return value
+
+
+_stock_arguments = ASTFunction.deserialize
+_REPAIRS = [(ASTFunction, "deserialize", lambda *args: _retyped(_stock_arguments(*args)))]
+
+
 @functools.lru_cache(maxsize=CACHED_KERNELS)
 def _compile(signature: Signature, target: Target) -> Any:
     kernel = signature.kernel
@@ -66,13 +80,13 @@ def _compile(signature: Signature, target: Target) -> Any:
 
 def compile_kernel(signature: Signature, target: Target) -> Any:
     """Needs no GPU. Binaries also persist in Triton's own disk cache."""
-    with LOCK:
+    with LOCK, patched(_REPAIRS):
         return _compile(signature, target)
 
 
 def compile_together(jobs: Iterable[tuple[Signature, Target]]) -> None:
     """Fill the cache from several threads; LLVM and the assembler release the GIL."""
-    with LOCK, ThreadPoolExecutor() as pool:
+    with LOCK, patched(_REPAIRS), ThreadPoolExecutor() as pool:
         for done in [pool.submit(_compile, *job) for job in set(jobs)]:
             done.result()
 
@@ -86,7 +100,7 @@ def _instance(signature: Signature, target: Target, owner: Any, index: int) -> A
 
 def load_kernel(signature: Signature, target: Target, index: int) -> tuple[Loaded, Any]:
     """The launcher on the current device, and the object that keeps its code loaded."""
-    with LOCK:
+    with LOCK, patched(_REPAIRS):
         compiled = _instance(signature, target, driver.active, index)
         run = compiled.run
     return (run, compiled.function, compiled.packed_metadata), compiled

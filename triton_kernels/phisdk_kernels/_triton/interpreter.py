@@ -1,11 +1,10 @@
 """Run one launch under Triton's interpreter, leaving Triton as it was afterwards."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from . import LOCK, arithmetic
-from .arithmetic import Patch
+from . import LOCK, Patch, arithmetic, patched
 from .compiler import Loaded
-
-_ABSENT = object()
 
 
 def _call_twin(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,22 +48,6 @@ def _bind_method(kernel: Any, instance: Any, owner: Any = None) -> Any:
     return kernel if instance is None else functools.partial(kernel, instance)
 
 
-@contextlib.contextmanager
-def _patched() -> Iterator[None]:
-    patches = _patches()
-    originals = [vars(on).get(name, _ABSENT) for on, name, _ in patches]
-    try:
-        for on, name, replacement in patches:
-            setattr(on, name, replacement)
-        yield
-    finally:
-        for (on, name, _), original in zip(patches, originals, strict=True):
-            if original is not _ABSENT:
-                setattr(on, name, original)
-            elif name in vars(on):
-                delattr(on, name)
-
-
 def _argument(kind: Any, value: Any) -> Any:
     if isinstance(kind, tuple):
         return tuple(map(_argument, kind, value))
@@ -95,7 +75,7 @@ def interpret(
 ) -> None:
     """Pointers among `values` are addresses in host memory."""
     builder = interpreter.interpreter_builder
-    with LOCK, _patched(), np.errstate(all="ignore"):
+    with LOCK, patched(_patches()), np.errstate(all="ignore"):
         arguments = list(map(_argument, kinds, values))
         builder.set_grid_dim(*grid)
         for program in itertools.product(*map(range, grid)):

@@ -37,3 +37,16 @@ def register():
     yield add
     for name in names:
         phisdk.unregister_backend(name)
+
+
+@pytest.fixture(params=["cpu", "sim", "sim_xpu", "gpu_interp", "opencl"])
+def any_place(request):
+    """Each plugin's first device in turn, with fallback allowed."""
+    try:
+        phisdk.get_device(request.param)
+    except phisdk.errors.UnavailableError as error:
+        if request.param not in ("gpu_interp", "opencl"):
+            raise
+        pytest.skip(str(error))
+    with phisdk.config(fallback="allow"):
+        yield request.param

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from phisdk.plugin import Loops, Lowered
+from phisdk.plugin import Lowered, Operand
 from phisdk_kernels import Machine
 from phisdk_kernels.launch.spec import ceil_div, power_of_two
 
@@ -38,9 +39,16 @@ def arrange(machine: Machine, lowered: Lowered) -> tuple[Lowered, Tiling]:
         rows = power_of_two(lowered.rows, most=_INTERPRETED_TILE // block)
         return lowered, Tiling(form, rows, block)
     if loops.inner:
+        if lowered.rows == 1:  # a step to a second row would hide that this one is aligned
+            lowered = _changed(lowered, lambda x: x._replace(outer=(0,)))
         return lowered, _along_rows(machine, lowered)
     if _transposes(lowered):
-        lowered = replace(lowered, loops=_with_last_as_inner(loops))
+        lowered = _changed(
+            lowered,
+            lambda x: x._replace(outer=x.outer[:-1], inner=x.outer[-1:]),
+            outer=loops.outer[:-1],
+            inner=loops.outer[-1:],
+        )
         return lowered, Tiling("split", 64, 32, 8, ceil_div(lowered.length, 32))
     sizes = [operand.dtype.itemsize for operand in loops.operands if operand.dtype]
     per_thread = max(16 // min(sizes), 8 if sum(sizes) <= 16 else 4)
@@ -55,15 +63,11 @@ def _transposes(lowered: Lowered) -> bool:
     return any(x.dtype and x.outer[-2] == 1 and x.outer[-1] not in (0, 1) for x in loops.operands)
 
 
-def _with_last_as_inner(loops: Loops) -> Loops:
-    moved = {x.name: x._replace(outer=x.outer[:-1], inner=x.outer[-1:]) for x in loops.operands}
-    return replace(
-        loops,
-        outer=loops.outer[:-1],
-        inner=loops.outer[-1:],
-        operands=tuple(moved.values()),
-        stores=tuple(store._replace(operand=moved[store.operand.name]) for store in loops.stores),
-    )
+def _changed(lowered: Lowered, change: Callable[[Operand], Operand], **sizes: Any) -> Lowered:
+    loops = lowered.loops
+    operands = tuple(map(change, loops.operands))
+    stores = tuple(store._replace(operand=change(store.operand)) for store in loops.stores)
+    return replace(lowered, loops=replace(loops, operands=operands, stores=stores, **sizes))
 
 
 def _along_rows(machine: Machine, lowered: Lowered) -> Tiling:

@@ -1,0 +1,52 @@
+import contextlib
+
+import pytest
+
+import phisdk
+from phisdk_gpu import GpuDevice, InterpretedDevice, make_backend
+
+
+@contextlib.contextmanager
+def _registered(name, machine):
+    """The plugin on host memory, with its kernels planned for `machine`."""
+    members = {"backend": name, "find_machine": lambda self: machine}
+    phisdk.register_backend(make_backend(name, type("Pinned", (InterpretedDevice,), members)))
+    try:
+        yield name
+    finally:
+        phisdk.unregister_backend(name)
+
+
+@pytest.fixture(scope="session")
+def planned_for():
+    return _registered
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    return pytest.importorskip("phisdk_kernels")
+
+
+@pytest.fixture(scope="session")
+def as_h100(kernels):
+    """An H100's tiles, splits and vendor routes, with values from the interpreter."""
+    with _registered("as_h100", kernels.H100.interpreting()) as name:
+        yield name
+
+
+@pytest.fixture
+def gpu():
+    try:
+        GpuDevice.count()
+    except phisdk.errors.UnavailableError as error:
+        pytest.skip(str(error))
+    return "gpu"
+
+
+@pytest.fixture(params=["gpu_interp", "as_h100", pytest.param("gpu", marks=pytest.mark.gpu)])
+def place(request, kernels):
+    name = request.param
+    with phisdk.config(fallback="error"):
+        yield name if name == "gpu_interp" else request.getfixturevalue(name)

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from numbers import Real
 
 from phisdk.core.dtype import DataType
 from phisdk.core.errors import LimitError, PhiError, PluginError
@@ -19,7 +18,7 @@ from phisdk.testing.calls import Route, check
 from phisdk.testing.cases import Case
 from phisdk.testing.results import ROUTES, Failure, Mismatch, Result
 from phisdk.testing.variants import Variants
-from phisdk.tools.closeness import declared
+from phisdk.tools.closeness import Tolerance, declared
 
 MOST_FAILURES = 3
 """After this many failures of one op in one dtype, its other cases would add little."""
@@ -129,17 +128,12 @@ def _validate_declarations(backend: Backend) -> None:
         for key, value in entries.items():
             try:
                 _validate_key("".join(str(key).lower().split()))
-                if table == "tolerances" and not _is_tolerance(value):
-                    raise PluginError(f"expected (rtol, atol), not {value!r}")
-                if table == "expected_failures" and not (isinstance(value, str) and value.strip()):
+                if table == "tolerances":
+                    Tolerance.of(value)
+                elif not (isinstance(value, str) and value.strip()):
                     raise PluginError(f"expected a reason, not {value!r}")
             except PhiError as error:
                 raise PluginError(f"{table}[{key!r}] of {backend.name}: {error}") from None
-
-
-def _is_tolerance(value: object) -> bool:
-    is_pair = isinstance(value, (tuple, list)) and len(value) == 2
-    return is_pair and all(isinstance(x, Real) and float(x) >= 0 for x in value)  # type: ignore[attr-defined]
 
 
 def _validate_key(key: str) -> None:

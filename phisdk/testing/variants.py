@@ -18,6 +18,7 @@ from phisdk.testing.calls import Arguments, context_of, givens, mapped
 from phisdk.testing.cases import Case, arguments_of
 from phisdk.testing.given import Given
 from phisdk.testing.hazards import hazards
+from phisdk.tools.missing import leaves
 
 _FLOATS = (0, -0.0, 1, -1, 0.5, -2.5, 2, 1e-3, 12, -12, 100, -100, math.inf, -math.inf, math.nan)
 _INTEGERS = (1, -1, 2, -2, 3, -7, 7, 100, 2**24 + 1, -(2**24) - 1, 2**53 + 1, -(2**53) - 1)
@@ -94,7 +95,13 @@ class Variants:
                 yield case
 
     def _strides(self, arguments: Arguments) -> Iterator[Case]:
-        layouts = ["transposed", "gapped"] + ["shifted", "channels_last", "expanded"] * self.thorough
+        layouts = ["transposed", "gapped"] + [
+            "shifted",
+            "channels_last",
+            "expanded",
+        ] * self.thorough
+        if "expanded" in layouts and self.op.mutates and self.op.output_count:
+            layouts.remove("expanded")  # A batch with no variance has ill-conditioned statistics.
         for layout in layouts:
 
             def laid_out(given: Given, layout: str = layout) -> Given:
@@ -194,10 +201,9 @@ class Variants:
         ctx = self.context(arguments)
         if self.place is not CPU or not ctx:
             return
-        op = self.op
         if self.dtype.kind >= Kind.FLOAT and self.dtype.real is not DataType.float64:
             yield Case("against float64", [{**arguments, "against": "double"}])
-        if op.decomposition and not (op.primitive and all(map(ctx.is_default, op.extras))):
+        if leaves(ctx) is not None:
             yield Case("against its decomposition", [{**arguments, "against": "decomposition"}])
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from phisdk.core.dtype import DataType, Kind
+from phisdk.core.errors import InvalidArgumentError
 from phisdk.dispatch.op import Op
 
 _T = TypeVar("_T")
@@ -21,6 +23,15 @@ class Tolerance(NamedTuple):
 
     rtol: float
     atol: float
+
+    @classmethod
+    def of(cls, pair: Any) -> Tolerance:
+        is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
+        if not is_pair or not all(isinstance(x, Real) and float(x) >= 0 for x in pair):
+            raise InvalidArgumentError(
+                f"a tolerance is (rtol, atol), both at least 0, not {pair!r}"
+            )
+        return cls(*map(float, pair))
 
 
 TOLERANCES = {
@@ -66,26 +77,21 @@ def difference(actual: Array, expected: Array, tolerance: Tolerance, scale: floa
     """How two arrays of one shape differ; empty if they agree."""
     if actual.tobytes() == expected.tobytes():
         return ""
-    allowed = ""
     if DataType(expected.dtype).kind < Kind.FLOAT:
-        # As integers, so that a bool stored as 2 is caught.
-        raw = f"u{expected.itemsize}"
-        wrong = actual.view(raw) != expected.view(raw)
+        if expected.dtype == bool:  # As bytes, so that a bool stored as 2 is caught.
+            actual, expected = actual.view(np.uint8), expected.view(np.uint8)
+        wrong, allowed, digits = actual != expected, "", "d"
     else:
         actual, expected = _widened(actual), _widened(expected)
         with np.errstate(all="ignore"):
             wrong = ~np.isclose(actual, expected, tolerance.rtol, tolerance.atol * scale, True)
-        allowed = f" (rtol {tolerance.rtol:g}, atol {tolerance.atol * scale:.2g})"
+        allowed, digits = f" (rtol {tolerance.rtol:g}, atol {tolerance.atol * scale:.2g})", ".9g"
     if not wrong.any():
         return ""
-    first = tuple(map(int, np.argwhere(wrong)[0]))
-    got = actual.view(np.uint8)[first] if actual.dtype == bool else actual[first]
+    first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
     return (
         f"{wrong.sum():,} of {wrong.size:,} elements differ{allowed}; "
-        f"at {list(first)} got {got:.9g}, expected {expected[first]:.9g}"
-        if allowed
-        else f"{wrong.sum():,} of {wrong.size:,} elements differ; "
-        f"at {list(first)} got {got}, expected {int(expected[first])}"
+        f"at {list(first)} got {actual[first]:{digits}}, expected {expected[first]:{digits}}"
     )
 
 

@@ -1,0 +1,70 @@
+"""A kernel that a backend lacks: what it costs, and the ways to supply it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from phisdk.core.errors import DTypeError
+from phisdk.dispatch.context import KernelContext
+from phisdk.dispatch.op import Op
+from phisdk.dispatch.selection import bind, select
+from phisdk.dispatch.tracing import placeholder, tracing
+
+
+@dataclass
+class MissingKernel:
+    op: str
+    dtype: str
+    """Empty for a PyTorch operator that has no phisdk op."""
+    place: str
+    route: str
+    """How it ran instead: "fallback" or "decomposed"."""
+    reason: str = ""
+    signature: str = ""
+    primitives: list[str] = field(default_factory=list)
+    """Kernels that, between them, would also keep it on the device."""
+    calls: int = 0
+    seconds: float = 0
+    bytes_moved: int = 0
+    launches: int = 0
+
+
+def signature(op: Op) -> str:
+    """The first line of a dense kernel for `op`."""
+    outs = ["out"] if op.output_count == 1 else [f"out{i}" for i in range(op.output_count)]
+    resolved = op.resolved + (("dim", "keepdim") if op.rows else ())
+    options = [param.name for param in op.attrs if param.name not in resolved]
+    names = ["ctx", *outs, *(param.name for param in op.inputs), *["*"] * bool(options), *options]
+    return f"def {op}({', '.join(names)}):"
+
+
+def leaves(ctx: KernelContext) -> list[KernelContext] | None:
+    """The calls that this one decomposes into; None if it does not."""
+    op = ctx.op
+    if op.decomposition is None or (op.primitive and all(map(ctx.is_default, op.extras))):
+        return None
+    try:
+        return _calls_of(ctx, op.decomposition)
+    except DTypeError:
+        return None
+
+
+def _calls_of(ctx: KernelContext, function: Callable[..., Any]) -> list[KernelContext]:
+    found: list[KernelContext] = []
+    here = {slot: meta.at(ctx.place) for slot, meta in ctx.tensors.items()}
+    values = [placeholder(here.get(slot, meta)) for slot, meta in enumerate(ctx.inputs)]
+    with tracing(lambda leaf, *_: found.append(leaf)):
+        bind(ctx, function)(values)
+    return found
+
+
+def missing_primitives(ctx: KernelContext) -> set[str]:
+    """The ops that decompose no further and keep this call off its device."""
+    choice = select(ctx)
+    if choice.route == "rewrite" and choice.function:
+        parts: list[KernelContext] | None = _calls_of(ctx, choice.function)
+    else:
+        parts = leaves(ctx) if choice.route == "fallback" else []
+    return {ctx.op.name} if parts is None else set().union(*map(missing_primitives, parts))

@@ -52,6 +52,10 @@ class Memory(Device):
 
 def plain_c(name, target=None, dtypes=REALS, **overrides):
     backend = Backend(name, Memory, api=1, dtypes=dtypes)
-    parts = {"compile": Memory.compile, "load": Memory.load, "target": lambda _: target or CTarget()}
+    parts = {
+        "compile": Memory.compile,
+        "load": Memory.load,
+        "target": lambda _: target or CTarget(),
+    }
     backend.generate(CDialect(**parts | overrides))
     return backend

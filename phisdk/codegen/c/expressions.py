@@ -24,7 +24,7 @@ _SAME_NAME = frozenset({
     "pow", "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
 })  # fmt: skip
 _LIBRARY = {name: name for name in _SAME_NAME} | {"abs": "fabs", "round": "rint"}
-_FLOAT32_HELPERS = frozenset({"exp", "tanh", "erf", "pow"})
+_FLOAT32_HELPERS = frozenset({"exp", "log", "tanh", "erf", "pow"})
 _COMBINERS = {"sum": "add", "prod": "mul", "cumsum": "add", "cumprod": "mul"}
 
 

@@ -79,6 +79,17 @@ float phi_exp(float x) {
   return x < -104.0f ? 0.0f : p;
 }
 
+float phi_log(float x) {
+  i32 bits = phi_float_bits(x < 1.17549435e-38f ? x * 8388608.0f : x) & 0x7fffffff;
+  i32 n = (bits - 0x3f3504f3) >> 23;
+  float f = phi_float(bits - ((u32)n << 23)) - 1.0f, s = f / (2.0f + f), z = s * s;
+  float p = z * (0.6666667f + z * (0.4f + z * (0.2857143f + z * 0.23f)));
+  float e = (float)(x < 1.17549435e-38f ? n - 23 : n);
+  float y = e * 0.693359375f + (f - (s * (f - p) + e * 2.1219444e-4f));
+  float edge = x == 0 ? phi_float(0xff800000) : x < 0 ? phi_float(0x7fc00000) : x;
+  return (x > 0) & (bits < 0x7f800000) ? y : edge;
+}
+
 float phi_signed(float size, float like) {
   return phi_float(phi_float_bits(size) | (phi_float_bits(like) & 0x80000000));
 }

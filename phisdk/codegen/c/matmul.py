@@ -143,8 +143,10 @@ def print_product(syntax: CSyntax, product: Product) -> Source:
         ]
         steps = [*(f"{name}_{size}" for size in batch), *corner]
         source.add(f"{name} += {offset([*at, 'top', 'edge'], steps)};")
-    source.add(f"Line sums[{tiles.panel}], lines[{tiles.depth}];")
+    source.add(f"Line sums[{tiles.panel}], lines[{tiles.depth}], zero;")
     source.add(f"{real} factors[{tiles.rows}][{tiles.depth}];")
+    with source.loop("j", columns):
+        source.add("zero.items[j] = 0;")
     with source.block(f"for (idx start = 0; start < depth; start += {tiles.depth})"):
         source.add(f"const idx steps = phi_least({tiles.depth}, depth - start);")
         _pack_right(source, product)
@@ -155,12 +157,17 @@ def print_product(syntax: CSyntax, product: Product) -> Source:
     return source
 
 
-def _copy(source: Source, statement: str, count: str, stride: str, usual: int) -> None:
-    """`statement` for each `j` below `count`, in which `{step}` stands for `stride`."""
-    contiguous = f"if ({stride} == 1 && {count} == {usual})"
-    with source.block(contiguous), source.loop("j", usual, source.syntax.simd):
+def _copy(source: Source, statement: str, rows: str, count: str, stride: str, usual: int) -> None:
+    """`statement` for `i` below `rows` and `j` below `count`, with `stride` in place of `{step}`.
+
+    The loops follow the order of the tensor's memory.
+    """
+    whole = f"if ({stride} == 1 && {count} == {usual})"
+    with source.block(whole), source.loop("i", rows), source.loop("j", usual, source.syntax.simd):
         source.add(statement.format(step=1))
-    with source.block("else"), source.loop("j", count):
+    with source.block(f"else if ({stride} == 1)"), source.loop("i", rows), source.loop("j", count):
+        source.add(statement.format(step=1))
+    with source.block("else"), source.loop("j", count), source.loop("i", rows):
         source.add(statement.format(step=stride))
 
 
@@ -170,26 +177,23 @@ def _widened(product: Product, element: str) -> str:
 
 def _pack_right(source: Source, product: Product) -> None:
     columns = product.tiles.columns
-    element = _widened(product, "right[(start + k) * right_row + j * {step}]")
-    with source.loop("k", "steps"):
-        with source.block(f"if (width < {columns})"), source.loop("j", columns):
-            source.add("lines[k].items[j] = 0;")
-        _copy(source, f"lines[k].items[j] = {element};", "width", "right_column", columns)
+    element = _widened(product, "right[(start + i) * right_row + j * {step}]")
+    with source.block(f"if (width < {columns} && start == 0)"), source.loop("i", "steps"):
+        source.add("lines[i] = zero;")
+    _copy(source, f"lines[i].items[j] = {element};", "steps", "width", "right_column", columns)
 
 
 def _pack_left(source: Source, product: Product) -> None:
-    element = _widened(product, "left[from + j * {step}]")
-    with source.loop("i", product.tiles.rows):
-        # Rows past the end repeat the last one, and are never written out.
-        source.add(
-            "const idx from = phi_least(row + i, height - 1) * left_row + start * left_column;"
-        )
-        _copy(source, f"factors[i][j] = {element};", "steps", "left_column", product.tiles.depth)
+    """Rows past the end repeat the last one, and are never written out."""
+    tiles = product.tiles
+    row = "(idx)phi_least(row + i, height - 1)"
+    element = _widened(product, f"left[{row} * left_row + (start + j) * {{step}}]")
+    statement = f"factors[i][j] = {element};"
+    _copy(source, statement, str(tiles.rows), "steps", "left_column", tiles.depth)
 
 
 def _multiply(source: Source, tiles: Tiles) -> None:
     cells = [(i, v, f"s{i}_{v}") for i in range(tiles.rows) for v in range(tiles.vectors)]
-    source.add("const Line zero = {{0}};")
     source.add(*(f"Vector {name} = zero.vectors[0];" for *_, name in cells))
     with source.loop("k", "steps"):
         source.add(*(f"{name} += factors[{i}][k] * lines[k].vectors[{v}];" for i, v, name in cells))
@@ -202,8 +206,6 @@ def _write_out(source: Source, product: Product) -> None:
     total = "sums[i].items[j]"
     if any(x.name == "bias" for x in product.signature.tensors):
         total = f"({total} + {_widened(product, 'bias[i * bias_row + j * bias_column]')})"
-    statement = (
-        f"out[i * out_row + j * {{step}}] = {cast(total, product.dtype.compute, product.dtype)};"
-    )
-    with source.loop("i", "height"):
-        _copy(source, statement, "width", "out_column", product.tiles.columns)
+    rounded = cast(total, product.dtype.compute, product.dtype)
+    statement = f"out[i * out_row + j * {{step}}] = {rounded};"
+    _copy(source, statement, "height", "width", "out_column", product.tiles.columns)

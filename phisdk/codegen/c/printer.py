@@ -13,8 +13,9 @@ from phisdk.codegen.c.source import Source
 from phisdk.codegen.loops import Fault, Loops, Store
 from phisdk.ops.scalar import Expr
 
-BLOCK = 1024
+BLOCK = 256
 """Sums are formed in blocks of this many elements, which keeps rounding errors small."""
+SIMD_BLOCK = 2048
 
 
 def print_loops(syntax: CSyntax, loops: Loops, form: Form) -> Source:
@@ -45,7 +46,7 @@ def _reduce(nest: Nest, stage: int) -> None:
 
 
 def _accumulate(nest: Nest, totals: dict[Accumulator, str]) -> None:
-    with nest.runs(BLOCK):
+    with nest.runs(SIMD_BLOCK if nest.simd and not nest.abreast else BLOCK):
         blocks = {x: nest.per_row(x.type, x.identity) for x in totals}
         with nest.each_element():
             items = nest.values(*(x.node.args[0] for x in totals))

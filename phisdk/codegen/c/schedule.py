@@ -14,9 +14,9 @@ SMALL = 2048
 SMALL_RANKS = 4, 2
 SHORT_ROW = 16
 MOST_LANES = 1024
-LONGEST_PART = 1 << 18
+LONGEST_PART = 1 << 16
 """Longer sums are split, for accuracy as well as speed."""
-MOST_PARTS = 256
+MOST_PARTS = 512
 
 
 class Form(NamedTuple):

@@ -153,10 +153,10 @@ def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return update
 
 
-def pair(values: Shape, name: str, minimum: int = 1) -> Shape:
-    """A 2-D window attribute, given once or for each dimension."""
+def per_dim(values: Shape, rank: int, name: str, minimum: int = 1) -> Shape:
+    """A window attribute, given once or for each of `rank` dimensions."""
     require(
-        len(values) in (1, 2) and min(values) >= minimum,
-        f"{name} must be one or two integers of at least {minimum}, not {values}",
+        len(values) in (1, rank) and min(values) >= minimum,
+        f"{name} must be one or {rank} integers of at least {minimum}, not {values}",
     )
-    return (values[0], values[-1])
+    return values * (rank // len(values))

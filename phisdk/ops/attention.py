@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from phisdk.core.dtype import DataType, Kind
 from phisdk.core.meta import result_type
-from phisdk.core.shapes import broadcast_shapes, broadcast_strides
+from phisdk.core.shapes import Shape, broadcast_shapes, broadcast_strides
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.entry import op
@@ -72,7 +73,7 @@ def scaled_dot_product_attention(
 
 
 @dataclass(frozen=True)
-class AttentionWeights:
+class _Weights:
     """The body of a `fused` op from scores of rank `rank` to probabilities."""
 
     rank: int
@@ -91,17 +92,86 @@ class AttentionWeights:
         return weight / s.where(hidden, 1, s.sum(weight))
 
 
+class _Heads:
+    """The steps that attention and its backward pass share, in the dtype of their arithmetic."""
+
+    def __init__(self, ctx: KernelContext, shape: Shape, *operands: Tensor) -> None:
+        q, self.k, self.v = (t.astype(ctx.dtype.compute) for t in operands)
+        self.queries = self.rows = shape[:-1]
+        if ctx.attrs["enable_gqa"]:
+            # The query heads that share a key head become more rows, so keys are never repeated.
+            shared = self.k.shape[-3]
+            self.rows = (*shape[:-3], shared, shape[-3] // shared * shape[-2])
+        self.q = self.grouped(q.expand(*self.queries, q.shape[-1]))
+        scale = ctx.attrs["scale"]
+        self.scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+        self.body = _Weights(len(shape), ctx.attrs["is_causal"])
+
+    def grouped(self, x: Tensor) -> Tensor:
+        return x.reshape(*self.rows, x.shape[-1])
+
+    def ungrouped(self, x: Tensor) -> Tensor:
+        return x.reshape(*self.queries, x.shape[-1])
+
+    def weights(self, mask: Tensor | None) -> Tensor:
+        scores = self.ungrouped(matmul(self.q, self.k.mT))
+        masks = [] if mask is None else [mask]
+        return self.grouped(fused(self.body, scores, self.scale, *masks, axes=(-1,)))
+
+
 @scaled_dot_product_attention.op.decomposed
 def _attention(ctx: KernelContext, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    shape, scale = ctx.outputs[0].shape, ctx.attrs["scale"]
-    q, k, v = (t.astype(ctx.dtype.compute) for t in (q, k, v))
-    q = q.expand(*shape[:-1], q.shape[-1])
-    rows = shape[:-1]
-    if ctx.attrs["enable_gqa"]:
-        # The query heads that share a key head become more rows, so keys are never repeated.
-        rows = (*shape[:-3], k.shape[-3], shape[-3] // k.shape[-3] * shape[-2])
-    scores = matmul(q.reshape(*rows, q.shape[-1]), k.mT).reshape(*shape[:-1], k.shape[-2])
-    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
-    body = AttentionWeights(len(shape), ctx.attrs["is_causal"])
-    weights = fused(body, scores, scale, *([] if mask is None else [mask]), axes=(-1,))
-    return matmul(weights.reshape(*rows, k.shape[-2]), v).reshape(shape)
+    heads = _Heads(ctx, ctx.outputs[0].shape, q, k, v)
+    return heads.ungrouped(matmul(heads.weights(mask), heads.v))
+
+
+def _backward_sample(query: Shape, key: Shape, **options: object) -> Sample:
+    # With values that are all alike, the forward result is known: those same values.
+    grad, alike = Data(query, -1, 1), (0.5, 0.5)
+    operands = Data(query, -1, 1), Data(key, -1, 1), Data(key, *alike)
+    return Sample(grad, Data(query, *alike), *operands, **options)
+
+
+@op(
+    output_count=3,
+    fixed={"attn_mask": None},
+    resolved=("enable_gqa",),
+    samples=[
+        _backward_sample((2, 3, 5, 16), (2, 3, 19, 16), attn_mask=(5, 19)),
+        _backward_sample((1, 4, 9, 8), (1, 2, 9, 8), is_causal=True, enable_gqa=True),
+    ],
+)
+def attention_backward(
+    grad: Input,
+    attended: Input,
+    query: Input,
+    key: Input,
+    value: Input,
+    attn_mask: Input | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> list[Result]:
+    """The gradients of query, key and value, where `attended` is the forward result.
+
+    All have the same batch dimensions.
+    """
+    forward = scaled_dot_product_attention.op.declaration
+    out = forward(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    require(grad.shape == attended.shape == out.shape, f"expected a gradient of shape {out.shape}")
+    batches = {t.shape[: -2 - enable_gqa] for t in (query, key, value)}
+    require(len(batches) == 1, "query, key and value must have the same batch dimensions")
+    return [Result(t.shape, out.dtype) for t in (query, key, value)]
+
+
+def _scores_backward(grad: Expr, weights: Expr, scale: Expr) -> Expr:
+    return weights * (grad - s.sum(grad * weights)) * scale
+
+
+@attention_backward.op.decomposed
+def _attention_backward(ctx: KernelContext, grad: Tensor, _: Tensor, *inputs: Tensor) -> Any:
+    heads = _Heads(ctx, grad.shape, *inputs[:3])
+    weights, grad = heads.weights(inputs[3]), heads.grouped(grad.astype(ctx.dtype.compute))
+    scores = fused(_scores_backward, matmul(grad, heads.v.mT), weights, heads.scale, axes=(-1,))
+    queries = heads.ungrouped(matmul(scores, heads.k))
+    return queries, matmul(scores.mT, heads.q), matmul(weights.mT, grad)

@@ -50,6 +50,16 @@ def log_softmax(x: Input, dim: Dim = -1) -> Result:
     return Result(x.shape, require_kind(x.dtype, FLOAT))
 
 
+def _safe_softmax(ctx: KernelContext, x: Expr) -> Expr:
+    return s.where(s.amax(x).eq(-math.inf), 0, _softmax(ctx, x))
+
+
+@formula_op(_safe_softmax, _one_axis, samples=_SOFTMAX)
+def safe_softmax(x: Input, dim: Dim = -1) -> Result:
+    """`softmax`, except that a row of nothing but -inf gives zeros."""
+    return Result(x.shape, require_kind(x.dtype, FLOAT))
+
+
 def _trailing_axes(ctx: KernelContext) -> Shape:
     rank = ctx.inputs[0].ndim
     return tuple(range(rank - len(ctx.attrs["normalized_shape"]), rank))

@@ -144,18 +144,40 @@ def _draw(sampler: Any, out: Tensor, generator: Generator | None, *parameters: f
     return sampler(out.shape, *position, *parameters, out.dtype, out=out)
 
 
+def uniform_(
+    x: Tensor, low: float = 0, high: float = 1, generator: Generator | None = None
+) -> Tensor:
+    """Fill `x` uniformly from [low, high)."""
+    require(low <= high, f"uniform_ expects a [low, high) range, but found {low} > {high}")
+    return _draw(random_uniform, x, generator, float(low), float(high))
+
+
+def normal_(
+    x: Tensor, mean: float = 0, std: float = 1, generator: Generator | None = None
+) -> Tensor:
+    """Fill `x` from a normal distribution."""
+    require(std >= 0, f"normal_ expects std >= 0.0, but found std {std}")
+    return _draw(random_normal, x, generator, float(mean), float(std))
+
+
+def random_(x: Tensor, low: int, high: int, generator: Generator | None = None) -> Tensor:
+    """Fill `x` with integers in [low, high)."""
+    require(low < high, f"low ({low}) must be less than high ({high})")
+    return _draw(random_integers, x, generator, low, high - 1)
+
+
 def rand(
     shape: Any, dtype: Any = "float32", place: Any = None, generator: Generator | None = None
 ) -> Tensor:
     """Uniform in [0, 1)."""
-    return _draw(random_uniform, empty(shape, dtype, place), generator, 0.0, 1.0)
+    return uniform_(empty(shape, dtype, place), generator=generator)
 
 
 def randn(
     shape: Any, dtype: Any = "float32", place: Any = None, generator: Generator | None = None
 ) -> Tensor:
     """Standard normal."""
-    return _draw(random_normal, empty(shape, dtype, place), generator, 0.0, 1.0)
+    return normal_(empty(shape, dtype, place), generator=generator)
 
 
 def randint(
@@ -167,5 +189,4 @@ def randint(
     generator: Generator | None = None,
 ) -> Tensor:
     """Integers in [low, high)."""
-    require(low < high, f"randint: low ({low}) must be less than high ({high})")
-    return _draw(random_integers, empty(shape, dtype, place), generator, low, high - 1)
+    return random_(empty(shape, dtype, place), low, high, generator)

@@ -81,9 +81,13 @@ def fitting(value: Any, dtype: DataType) -> Any:
     return value.real
 
 
+def is_tracing() -> bool:
+    return MODE.get().tracing
+
+
 def needs_data(reason: str) -> None:
     """For the calls of an op that read data, where its other calls can be traced."""
-    decline_unless(not MODE.get().tracing, reason)
+    decline_unless(not is_tracing(), reason)
 
 
 def distinct_dims(dims: Sizes, rank: int) -> list[int]:

@@ -52,7 +52,9 @@ def diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Ten
 
 @views("split_with_sizes unsafe_split_with_sizes")
 def split_with_sizes(x: Tensor, sizes: Sizes, dim: int = 0) -> list[Tensor]:
-    require(x.ndim and sum(sizes) == x.shape[wrap_dim(dim, x.ndim)], f"{sizes} cannot split {x.meta}")
+    require(
+        x.ndim and sum(sizes) == x.shape[wrap_dim(dim, x.ndim)], f"{sizes} cannot split {x.meta}"
+    )
     starts = accumulate(sizes, initial=0)
     return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
@@ -106,7 +108,9 @@ def _scatter_through(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def scatter(x: Tensor, source: Tensor, *where: Any) -> Tensor:
         out = ops.copy(x)
         part = view(out, *where)
-        require(part.shape == source.shape, f"expected src of shape {part.shape}, not {source.shape}")
+        require(
+            part.shape == source.shape, f"expected src of shape {part.shape}, not {source.shape}"
+        )
         ops.copy_(part, source)
         return out
 

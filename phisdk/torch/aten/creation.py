@@ -43,7 +43,10 @@ def strided(shape: Sizes, strides: Sizes, **options: Any) -> Tensor:
 
 @lowers("empty_like")
 def empty_like(x: Tensor, *, memory_format: Any = None, **options: Any) -> Tensor:
-    layout, chosen = named_layout(memory_format, x.ndim), factory_options(x.dtype, x.place, **options)
+    layout, chosen = (
+        named_layout(memory_format, x.ndim),
+        factory_options(x.dtype, x.place, **options),
+    )
     return ops.empty(x.shape, *chosen, layout) if layout else ops.empty_like(x, *chosen)
 
 
@@ -111,7 +114,9 @@ def fill(x: Tensor, value: Any) -> Tensor:
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Tensor:
     exact = all(isinstance(bound, int) for bound in (start, end, step))
     dtype, place = factory_options(DataType.int64 if exact else default_dtype(), **options)
-    decline_unless(dtype.is_float or (exact and dtype.is_integer), "the dtype cannot hold the steps")
+    decline_unless(
+        dtype.is_float or (exact and dtype.is_integer), "the dtype cannot hold the steps"
+    )
     return ops.arange(start, end, step, dtype, place)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,10 +10,8 @@ import torch
 from phisdk import ops
 from phisdk.core.dtype import DataType
 from phisdk.core.tensor import Tensor
-from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
-from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import Sizes, data_type, floats_only, suggested_layout
+from phisdk.torch.aten._arguments import Sizes, data_type, floats_only
 from phisdk.torch.aten._table import lowers
 
 Parameter = Tensor | None
@@ -29,16 +27,19 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return ops.log_softmax(x.astype(DataType.float32) if half_to_float else x, dim)
 
 
-def _softmax_or_zeros(x: Expr) -> Expr:
-    weight = s.exp(x - s.amax(x))
-    return s.where(s.amax(x).eq(-math.inf), 0, weight / s.sum(weight)).to(x.dtype)
-
-
 @lowers("_safe_softmax")
 def safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    x = x.astype(data_type(dtype) or x.dtype)
-    floats_only(x)
-    return ops.fused(_softmax_or_zeros, x, axes=(dim,)).expand(x.shape).contiguous()
+    return ops.safe_softmax(x.astype(data_type(dtype) or x.dtype), dim)
+
+
+@lowers("_softmax_backward_data")
+def softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
+    return ops.softmax_backward(grad, y, dim).astype(data_type(dtype))
+
+
+@lowers("_log_softmax_backward_data")
+def log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
+    return ops.log_softmax_backward(grad, y, dim).astype(data_type(dtype))
 
 
 def statistics_dtype(x: Tensor, *parameters: Parameter) -> DataType:
@@ -64,9 +65,28 @@ def layer_norm(
 
 
 @lowers("native_layer_norm")
-def native_layer_norm(x: Tensor, shape: Sizes, weight: Parameter, bias: Parameter, eps: float) -> Any:
+def native_layer_norm(
+    x: Tensor, shape: Sizes, weight: Parameter, bias: Parameter, eps: float
+) -> Any:
     statistics_dtype(x, weight, bias)
     return ops.native_layer_norm(x, shape, weight, bias, eps)
+
+
+def masked(results: Iterable[Tensor], wanted: Sizes) -> tuple[Tensor | None, ...]:
+    return tuple(t if keep else None for t, keep in zip(results, wanted, strict=False))
+
+
+@lowers("native_layer_norm_backward")
+def layer_norm_backward(grad: Tensor, x: Tensor, shape: Sizes, *saved: Any) -> Any:
+    mean, rstd, weight, bias, wanted = saved
+    dx, dweight, dbias = ops.norm_backward(grad, x, shape, mean, rstd, weight)
+    return masked((dx, dweight, dbias if bias is None else dbias.astype(bias.dtype)), wanted)
+
+
+@lowers("_fused_rms_norm_backward")
+def rms_norm_backward(grad: Tensor, x: Tensor, shape: Sizes, *saved: Any) -> Any:
+    rstd, weight, wanted = saved
+    return masked(ops.norm_backward(grad, x, shape, None, rstd, weight), wanted)
 
 
 @lowers("rms_norm")
@@ -74,35 +94,3 @@ def rms_norm(x: Tensor, shape: Sizes, weight: Parameter = None, eps: float | Non
     floats_only(x)
     eps = torch.finfo(getattr(torch, x.dtype.compute.name)).eps if eps is None else eps
     return ops.rms_norm(x, shape, weight, eps)
-
-
-@lowers("native_batch_norm _native_batch_norm_legit")
-def batch_norm(
-    x: Tensor,
-    weight: Parameter,
-    bias: Parameter,
-    mean: Parameter,
-    var: Parameter,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> tuple[Tensor, ...]:
-    dtype = statistics_dtype(x, weight, bias, mean, var)
-    if training:
-        out, *saved = ops.batch_norm_training(x, mean, var, weight, bias, momentum, eps)
-        saved = [t.astype(dtype) for t in saved]
-    else:
-        out = ops.batch_norm_inference(x, mean, var, weight, bias, eps)
-        saved = [ops.empty((0,), dtype, x.place) for _ in range(2)]
-    return out.contiguous(suggested_layout(x)), *saved
-
-
-@lowers("_native_batch_norm_legit.no_stats")
-def batch_norm_without_statistics(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Any:
-    return batch_norm(x, weight, bias, None, None, *rest)
-
-
-@lowers("_native_batch_norm_legit_no_training")
-def batch_norm_inference(x: Tensor, *rest: Any) -> Any:
-    *parameters, momentum, eps = rest
-    return batch_norm(x, *(*parameters, False, momentum, eps))

@@ -81,7 +81,9 @@ def count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
 
 
 def _moment(function: Callable[..., Any]) -> Callable[..., Any]:
-    def lowering(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    def lowering(
+        x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+    ) -> Any:
         floats_only(x)
         return function(x, dim, keepdim, 1 if correction is None else correction)
 

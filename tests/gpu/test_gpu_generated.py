@@ -161,3 +161,15 @@ def test_offsets_past_two_to_the_31(place):
     assert_matches(view + 1, x + 1)
     assert_matches(ops.sum(view, 0), x.sum(0))
     assert_matches(ops.index_select(view, 0, phisdk.tensor([2, 0], place)), x[[2, 0]])
+
+
+def _swapped(x, y):
+    return y + 1, x + 1
+
+
+def test_outputs_may_overwrite_each_others_inputs(place):
+    x, y = randn(3, 50), randn(3, 50) + 9
+    ours = tuple(to_phisdk([x, y], place))
+    ops.fused(_swapped, *ours, outputs=2, out=ours)
+    assert_matches(ours[0], y + 1)
+    assert_matches(ours[1], x + 1)

@@ -6,6 +6,7 @@ from functools import partial
 
 from phisdk.plugin import ANY, FLOATS, INTEGERS, Arg, Backend, DataLayout, ops
 from phisdk_gpu import products, rows, sorting, vendor
+from phisdk_gpu.collectives import Collectives
 from phisdk_gpu.generated import launch
 from phisdk_gpu.rows import KERNEL_FLOATS
 
@@ -14,6 +15,7 @@ def register(backend: Backend) -> None:
     _register_products(backend)
     _register_rows(backend)
     _register_generated(backend)
+    backend.collectives(Collectives)
 
 
 def _register_products(backend: Backend) -> None:

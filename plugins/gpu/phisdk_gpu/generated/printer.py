@@ -76,6 +76,10 @@ def _identity(node: Expr, shape: str = "()") -> str:
     return literal({"sum": 0, "prod": 1, "amax": low, "amin": high}[node.kind], node.dtype, shape)
 
 
+def _roots(stores: Iterable[Store]) -> list[Expr]:
+    return [x for store in stores for x in (store.value, store.offset, store.mask) if x is not None]
+
+
 def _terms(coordinates: str, steps: Sequence[Any]) -> list[str]:
     named = [(f"{coordinates}{axis}", step) for axis, step in enumerate(steps) if step]
     return [name if step == 1 else f"{name} * {step}" for name, step in named]
@@ -232,21 +236,26 @@ class _Kernel:
         for scan in self.scans:
             start = block.names.get(_total(scan)) or _identity(_total(scan), "(ROWS, 1)")
             self.carries[scan] = block.let(start)
+        per_row = [store for store in self.loops.stores if store not in along]
+        # An output may be an input's own memory, so every load comes before any store.
+        for root in _roots(per_row):
+            block.value(root)
         passes = bool(along or self.faults)
         if passes:
-            roots = [x for store in along for x in store[1:4] if x is not None]
-            with self._each_block(roots + [fault.condition for fault in self.faults]):
+            roots = _roots(along) + [fault.condition for fault in self.faults]
+            with self._each_block(roots):
+                for root in roots:
+                    block.value(root)
                 for store in along:
                     self._store(store, along_rows=True)
                 for scan in self.scans if self.form != "whole" else ():
                     self.write(f"{self.carries[scan]} = last_column({block.names[scan]})")
-        for store in self.loops.stores:
-            if store not in along:
-                self._store(store, along_rows=False)
+        for store in per_row:
+            self._store(store, along_rows=False)
         return passes
 
     def _is_along_rows(self, store: Store) -> bool:
-        return store.operand.varies or store.accumulate or not self.varying.isdisjoint(store[1:4])
+        return store.operand.varies or store.accumulate or not self.varying.isdisjoint(_roots([store]))
 
     def _store(self, store: Store, along_rows: bool) -> None:
         shape, mask = self._extent(along_rows)

@@ -26,6 +26,8 @@ DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
 takes_numbers = _C._should_allow_numbers_as_tensors
 set_conj, set_neg = _C._set_conj, _C._set_neg
 any_requires_grad = _C._any_requires_grad
+RAW_STORAGE_METHODS = {"_write_file": False, "_set_from_file": True, "_byteswap": True}
+"""Methods that follow a storage's address, and whether each writes there."""
 
 
 def slot_holder() -> str | None:
@@ -40,6 +42,12 @@ def register_device_type(name: str, module: Any, guard: Any) -> None:
 
 def replace_engine(engine: Any) -> None:
     torch.autograd.Variable._execution_engine = engine
+
+
+def replace_accelerator_calls(**calls: Callable[..., Any]) -> None:
+    """Answer the C++ functions behind `torch.accelerator`, named without their prefix."""
+    for name, call in calls.items():
+        setattr(_C, f"_accelerator_{name}", call)
 
 
 def schema(op: Overload) -> Any:
@@ -114,3 +122,10 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     keys = _C._dispatch_keys(tensor)
     special = (_Key.Python, _Key.Functionalize, _Key.FuncTorchGradWrapper, _Key.FuncTorchBatched)
     return keys.has(_Key.Dense) and not any(map(keys.has, special))
+
+
+def set_cpu_backend(group: Any, gloo: Any) -> None:
+    """A process group keeps its name, and picks the device for objects, through a backend."""
+    kind = torch.distributed.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, gloo)

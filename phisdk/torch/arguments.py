@@ -66,7 +66,7 @@ def _may_stay_on_cpu(argument: Argument, tensor: torch.Tensor) -> bool:
 
 
 def lower_arguments(
-    form: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    form: Signature, draws: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     place = call_place(form, args, kwargs)
 
@@ -88,11 +88,6 @@ def lower_arguments(
     options = {name: lower(form.by_name[name], value) for name, value in kwargs.items()}
     if options.get("layout") not in (None, torch.strided):
         raise Decline("its result is sparse")
-    if "generator" not in options and wants_generator(form, len(args)):
+    if draws and "generator" not in form.bind(args, kwargs):
         options["generator"] = generators.stream(None, place)
     return values, options
-
-
-def wants_generator(form: Signature, given: int = 0) -> bool:
-    """Whether a call with `given` positional arguments still lacks its generator."""
-    return any(argument.name == "generator" for argument in form.arguments[given:])

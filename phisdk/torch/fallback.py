@@ -14,7 +14,7 @@ from phisdk.core.place import Place
 from phisdk.dispatch.fallback import fall_back
 from phisdk.torch import _private, generators
 from phisdk.torch._private import Overload
-from phisdk.torch.arguments import call_place, map_tensors, tensors_in, wants_generator
+from phisdk.torch.arguments import call_place, map_tensors, tensors_in
 from phisdk.torch.devices import TYPE
 from phisdk.torch.mirror import Mirror, upload
 from phisdk.torch.schemas import Argument, Signature, signature
@@ -69,7 +69,7 @@ def compute_on_cpu(
     values = [convert(*pair) for pair in pairs]
     options = dict(zip(kwargs, values[len(args) :], strict=True))
     drawing: AbstractContextManager[Any] = nullcontext()
-    if "generator" not in options and wants_generator(form, len(args)):
+    if "generator" in form.by_name and "generator" not in form.bind(args, kwargs):
         options["generator"] = generators.for_cpu_kernel(None, place)
     elif "generator" not in form.by_name and torch.Tag.nondeterministic_seeded in op.tags:
         drawing = generators.lending_to_cpu(place)

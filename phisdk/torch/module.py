@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from phisdk.core.errors import UnavailableError
 from phisdk.core.runtime import Runtime
 from phisdk.dispatch.discovery import get_backend, get_runtime
-from phisdk.torch.devices import CURRENT, PLACES, index_of, place_of
+from phisdk.torch.devices import CURRENT, PLACES, TYPE, index_of, place_of
 from phisdk.torch.generators import DEFAULTS
 
 # Activation checkpointing replays a device's random numbers only if this is set.
@@ -64,6 +65,11 @@ def synchronize(device: Any = None) -> None:
     _runtime(device).synchronize()
 
 
+def current_stream(device: Any = None) -> torch.Stream:
+    """A device has one queue, which every stream stands for."""
+    return torch.Stream(torch.device(TYPE, index_of(device)))
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
@@ -87,6 +93,14 @@ def max_memory_allocated(device: Any = None) -> int:
 
 def memory_reserved(device: Any = None) -> int:
     return _runtime(device).memory_stats().reserved
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """Free and total bytes."""
+    capacity = _runtime(device).device.capacity
+    if capacity is None:
+        raise UnavailableError(f"{place_of(device)} does not state its capacity")
+    return capacity - memory_reserved(device), capacity
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:

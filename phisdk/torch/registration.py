@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,19 @@ from phisdk.core.errors import UnavailableError
 from phisdk.core.locks import fork_safe_lock
 from phisdk.core.place import Place
 from phisdk.dispatch.discovery import get_runtime
-from phisdk.torch import _private, backward, generators, memory, module
+from phisdk.torch import (
+    _private,
+    accelerator,
+    autocast,
+    backward,
+    distributed,
+    generators,
+    memory,
+    module,
+    recurrent,
+    storage_methods,
+    training,
+)
 from phisdk.torch._private import AUTOCAST_KEY, AUTOGRAD_KEY, DEVICE_KEY, Overload
 from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
 from phisdk.torch.devices import PLACES, TYPE, add_place, device_of
@@ -46,6 +59,9 @@ def _register() -> None:
     _private.register_device_type(TYPE, module, _GUARD)
     _private.replace_engine(backward.Engine())
     torch.Generator = generators.AnyGenerator
+    storage_methods.install()
+    accelerator.install()
+    distributed.install()
     _register_ops(aten)
     everything.fallback(entry_point(_unlisted), DEVICE_KEY)
     everything.fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)
@@ -60,29 +76,36 @@ def _unlisted(op: Overload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _register_ops(library: Any) -> None:
-    kernels = {op: _private.metadata_kernel(op) for op in memory.METADATA_ONLY}
-    kernels |= {op: entry_point(kernel) for op, kernel in memory.KERNELS.items()}
-    for op, route in _routes().items():
-        if op in KEEP_WHOLE:
-            _private.register(library, op, keep_whole(route), AUTOGRAD_KEY, with_keyset=True)
-        kernels.setdefault(op, route.kernel())
-    shallow_copy = torch.ops.aten._has_compatible_shallow_copy_type.default
-    kernels[shallow_copy] = entry_point(memory.shares_tensor_type)
-    _private.register(library, shallow_copy, kernels[shallow_copy], AUTOGRAD_KEY)
-    for op, kernel in kernels.items():
-        _private.register(library, op, kernel, DEVICE_KEY)
+    def add(key: str, kernels: Mapping[Overload, Any], with_keyset: bool = False) -> None:
+        for op, kernel in kernels.items():
+            _private.register(library, op, kernel, key, with_keyset)
+
+    def entered(kernels: Mapping[Overload, Any]) -> dict[Overload, Any]:
+        return {op: entry_point(kernel) for op, kernel in kernels.items()}
+
+    routes = _routes()
+    differentiable = entered(recurrent.KERNELS | memory.WITHOUT_AUTOGRAD)
+    add(DEVICE_KEY, {op: _private.metadata_kernel(op) for op in memory.METADATA_ONLY})
+    add(DEVICE_KEY, entered(memory.KERNELS) | differentiable)
+    add(DEVICE_KEY, {op: route.kernel() for op, route in routes.items()})
+    add(AUTOGRAD_KEY, differentiable)
+    add(AUTOGRAD_KEY, {op: keep_whole(routes[op]) for op in KEEP_WHOLE & routes.keys()}, True)
+    add(AUTOCAST_KEY, entered(autocast.KERNELS))
+    add("CPU", entered(accelerator.CPU_KERNELS))
 
 
 def _routes() -> dict[Overload, Route]:
     implicit = _private.registered_for(_private.IMPLICIT) - _private.registered_for("CPU")
+    written_here = {*memory.KERNELS, *memory.METADATA_ONLY, *recurrent.KERNELS}
 
     def reaches_device(op: Overload) -> bool:
         # A kernel for an implicitly composite op would cut it off from autograd.
         reachable = op in KEEP_WHOLE or op.name() not in implicit
-        return reachable and not signature(op).is_view and op not in memory.KERNELS
+        return reachable and not signature(op).is_view and op not in written_here
 
-    listed = filter(reaches_device, LOWERINGS | DECOMPOSITIONS)
-    routes = {op: Route(op, LOWERINGS.get(op), DECOMPOSITIONS.get(op)) for op in listed}
+    decompositions = DECOMPOSITIONS | training.DECOMPOSITIONS
+    listed = filter(reaches_device, LOWERINGS | decompositions)
+    routes = {op: Route(op, LOWERINGS.get(op), decompositions.get(op)) for op in listed}
     for op, functional in list(routes.items()):
         for kind, other in other_forms(op):
             if other not in LOWERINGS and reaches_device(other):

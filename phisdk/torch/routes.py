@@ -45,12 +45,18 @@ class Route:
     ) -> None:
         self.op, self.form = op, signature(op)
         self.lowering, self.decomposition = lowering, decomposition
+        seeded = torch.Tag.nondeterministic_seeded in op.tags
+        self.draws = "generator" in self.form.by_name or (seeded and self.takes("generator"))
+
+    def takes(self, name: str) -> bool:
+        """Whether the lowering has this parameter."""
+        return bool(self.lowering and name in inspect.signature(self.lowering).parameters)
 
     def kernel(self) -> Kernel:
         general = entry_point(self.run)
         if not self.lowering:
             return general
-        return warm_kernel(self.form, self.lowering, general, self.recover)
+        return warm_kernel(self.form, self.lowering, general, self.recover, draws=self.draws)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -65,7 +71,7 @@ class Route:
         declined: Exception = Decline(NO_LOWERING)
         if self.lowering:
             try:
-                values, options = lower_arguments(self.form, args, kwargs)
+                values, options = lower_arguments(self.form, self.draws, args, kwargs)
                 made = self.lowering(*values, **options)
                 return self.form.results(wrap_all(made), args, kwargs)
             except Decline as error:
@@ -143,7 +149,7 @@ class InPlace(Route):
 
     def kernel(self) -> Kernel:
         general, lowering = entry_point(self.run), self.functional.lowering
-        if not lowering or "out" not in inspect.signature(lowering).parameters:
+        if not lowering or self.functional.draws or not self.functional.takes("out"):
             return general
         return warm_kernel(self.form, lowering, general, self._retry, into_first=True)
 

@@ -10,7 +10,9 @@ from phisdk.torch import _private
 from phisdk.torch._private import Overload
 
 # Batch norm updates these although its older schemas do not say so.
-_UNDECLARED_WRITES = dict.fromkeys(("aten::native_batch_norm", "aten::batch_norm_update_stats"), ("running_mean", "running_var"))
+_UNDECLARED_WRITES = dict.fromkeys(
+    ["aten::native_batch_norm", "aten::batch_norm_update_stats"], ("running_mean", "running_var")
+)
 FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 

@@ -13,11 +13,13 @@ from phisdk.core.errors import PhiError
 from phisdk.torch import _private
 from phisdk.torch.arguments import wrap_all
 from phisdk.torch.aten import Decline
+from phisdk.torch.generators import stream
 from phisdk.torch.schemas import Signature
 from phisdk.torch.tensors import recipe, view_of, wrap
 
 Kernel = Callable[..., Any]
 
+_SPECIAL = ("Tensor", "Generator", "Device")
 _KINDS = {"Tensor": "tensor", "Optional[Tensor]": "tensor", "List[Tensor]": "list"}
 
 # `unwrap` and `wrap`, inlined. A storage that is not ours has no `held`.
@@ -46,7 +48,7 @@ def factory(lowering, general, recover):
             pass
         else:
             try:
-                result = lowering({operands}, *rest, {out}**options)
+                result = lowering({operands}, *rest, {extra}**options)
             except (Decline, PhiError) as error:
                 return recover(error, ({names}, *rest), options)
 {returning}
@@ -56,10 +58,16 @@ def factory(lowering, general, recover):
 
 
 def warm_kernel(
-    form: Signature, lowering: Kernel, general: Kernel, recover: Kernel, into_first: bool = False
+    form: Signature,
+    lowering: Kernel,
+    general: Kernel,
+    recover: Kernel,
+    *,
+    draws: bool = False,
+    into_first: bool = False,
 ) -> Kernel:
     """`recover(error, args, kwargs)` gets a call that the lowering did not finish."""
-    special = [a for a in form.arguments if any(w in a.type for w in ("Tensor", "Gen", "Device"))]
+    special = [a for a in form.arguments if any(w in a.type for w in _SPECIAL)]
     if not special or any(a.keyword_only or a.type not in _KINDS for a in special):
         return general
     if any(form.returned) and form.returned != [form.arguments[0].name]:
@@ -72,13 +80,14 @@ def warm_kernel(
     else:
         returning = "return wrap_all(result)" if form.returned else "return None"
     kinds = tuple(_KINDS.get(argument.type, "") for argument in leading)
-    kernel = _factory(kinds, returning, into_first)(lowering, general, recover)
+    extra = "out=x0, " * into_first + "generator=stream(None, place), " * draws
+    kernel = _factory(kinds, extra, returning)(lowering, general, recover)
     kernel.__defaults__ = tuple(argument.default for argument in leading if argument.optional)
     return _private.hidden_from_dynamo(kernel)
 
 
 @lru_cache(512)
-def _factory(kinds: tuple[str, ...], returning: str, into_first: bool) -> Callable[..., Kernel]:
+def _factory(kinds: tuple[str, ...], extra: str, returning: str) -> Callable[..., Kernel]:
     lines = []
     for i, kind in enumerate(kinds):
         if kind == "tensor":
@@ -93,13 +102,14 @@ def _factory(kinds: tuple[str, ...], returning: str, into_first: bool) -> Callab
         names=names,
         unwrapping=_indent("\n".join(lines), 3),
         operands=", ".join(f"{'x' if kind else 'a'}{i}" for i, kind in enumerate(kinds)),
-        out="out=x0, " * into_first,
+        extra=extra,
         returning=_indent(returning, 3),
     )
     namespace: dict[str, Any] = {
         "PLAIN": frozenset([bool, int, float, complex, type(None)]),
         "Decline": Decline, "PhiError": PhiError,
-        "recipe": recipe, "view_of": view_of, "wrap": wrap, "wrap_all": wrap_all,
+        "recipe": recipe, "stream": stream,
+        "view_of": view_of, "wrap": wrap, "wrap_all": wrap_all,
     }  # fmt: skip
     exec(compile(source, "<phisdk torch kernel>", "exec"), namespace)
     return namespace["factory"]

@@ -17,7 +17,7 @@ from phisdk.core.tensor import Tensor
 from phisdk.dispatch.infer import meta_of
 from phisdk.ops._declare import FLOAT
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import default_dtype
+from phisdk.torch.aten._arguments import default_dtype, floating
 from phisdk.torch.aten._table import Lowering, decline_unless, lowers
 
 
@@ -30,18 +30,40 @@ def promoted_dtype(metas: Sequence[Any], floats: bool = False) -> DataType:
     return default_dtype(max(dtype.kind, Kind.FLOAT))
 
 
-def promoting(function: Lowering, floats: bool = False) -> Lowering:
-    """An op of the catalogue, where float32 is always the default, under PyTorch's default."""
-    current, float32 = torch.get_default_dtype, torch.float32
+def promoted(floats: bool, *operands: Any) -> list[Any]:
+    """Operands that give PyTorch's dtype in the catalogue, where float32 is always the default."""
+    dtype = promoted_dtype([meta_of(x) for x in operands if x is not None], floats)
+    return [
+        x.astype(dtype) if isinstance(x, Tensor) and x.dtype.kind < dtype.kind else x
+        for x in operands
+    ]
 
-    def lowering(*operands: Any, out: Tensor | None = None, **options: Any) -> Tensor:
-        if current() is not float32:
-            dtype = promoted_dtype([meta_of(x) for x in operands if x is not None], floats)
-            operands = tuple(
-                x.astype(dtype) if isinstance(x, Tensor) and x.dtype.kind < dtype.kind else x
-                for x in operands
-            )
-        return function(*operands, out=out, **options)
+
+# These are on the hottest path, so each spells its parameters out.
+_default, _FLOAT32 = torch.get_default_dtype, torch.float32
+
+
+def unary_float(function: Lowering) -> Lowering:
+    def lowering(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return function(x if _default() is _FLOAT32 else floating(x), out=out)
+
+    return lowering
+
+
+def binary(function: Lowering, floats: bool = False) -> Lowering:
+    def lowering(x: Any, y: Any, *, out: Tensor | None = None) -> Tensor:
+        if _default() is not _FLOAT32:
+            x, y = promoted(floats, x, y)
+        return function(x, y, out=out)
+
+    return lowering
+
+
+def scaled(function: Lowering) -> Lowering:
+    def lowering(x: Any, y: Any, alpha: Any = None, *, out: Tensor | None = None) -> Tensor:
+        if _default() is not _FLOAT32:
+            x, y = promoted(False, x, y)
+        return function(x, y, alpha=alpha, out=out)
 
     return lowering
 
@@ -79,7 +101,7 @@ def elementwise(
             return _Typed(body, dtype)
 
         def lowering(*operands: Any, out: Tensor | None = None) -> Tensor:
-            chosen = typed(torch.get_default_dtype(), *map(meta_of, operands[:count]))
+            chosen = typed(_default(), *map(meta_of, operands[:count]))
             return ops.fused(chosen, *operands, *defaults[len(operands) :], out=out)
 
         return lowers(names)(lowering)

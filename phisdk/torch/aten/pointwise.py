@@ -13,46 +13,48 @@ from phisdk.dispatch.infer import meta_of
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import ANY_KIND, INEXACT, REAL, REAL_NUMERIC, require
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import default_dtype, fitting
-from phisdk.torch.aten._elementwise import elementwise, promoted_dtype, promoting
+from phisdk.torch.aten._arguments import fitting, floating
+from phisdk.torch.aten._elementwise import (
+    binary,
+    elementwise,
+    promoted,
+    promoted_dtype,
+    scaled,
+    unary_float,
+)
 from phisdk.torch.aten._table import decline_unless, lowers
 
 _KEEP_DTYPE = """abs neg sign floor ceil trunc round bitwise_not logical_not logical_and logical_or
     logical_xor isnan signbit maximum minimum"""
 _BECOME_FLOAT = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh
-    cosh tanh asinh acosh atanh erf erfc lgamma reciprocal sigmoid atan2"""
+    cosh tanh asinh acosh atanh erf erfc lgamma reciprocal sigmoid"""
 
 for _name in _KEEP_DTYPE.split():
     lowers(_name)(getattr(ops, _name))
 for _name in _BECOME_FLOAT.split():
-    lowers(_name)(promoting(getattr(ops, _name), floats=True))
+    lowers(_name)(unary_float(getattr(ops, _name)))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mul", "fmod", "remainder"):
-    lowers(f"{_name}.Tensor {_name}.Scalar")(promoting(getattr(ops, _name)))
+    lowers(f"{_name}.Tensor {_name}.Scalar")(binary(getattr(ops, _name)))
 for _name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
     lowers(f"{_name}.Tensor {_name}.Scalar {_name}.Scalar_Tensor")(getattr(ops, _name))
 for _name, _symbol in (("bitwise_left_shift", "__lshift__"), ("bitwise_right_shift", "__rshift__")):
     lowers(f"{_name}.Tensor {_name}.Tensor_Scalar {_name}.Scalar_Tensor")(getattr(ops, _name))
     lowers(f"{_symbol}.Tensor {_symbol}.Scalar")(getattr(ops, _name))
 
-_add = lowers("add.Tensor")(promoting(ops.add))
-_sub = promoting(ops.sub)
+lowers("add.Tensor add.Scalar")(scaled(ops.add))
+lowers("atan2")(binary(ops.atan2, floats=True))
+_sub = scaled(ops.sub)
 _DIVISIONS = {
-    None: lowers("div.Tensor div.Scalar")(promoting(ops.div, floats=True)),
-    "floor": lowers("floor_divide floor_divide.Scalar")(promoting(ops.floor_divide)),
-    "trunc": promoting(ops.trunc_divide),
+    None: lowers("div.Tensor div.Scalar")(binary(ops.div, floats=True)),
+    "floor": lowers("floor_divide floor_divide.Scalar")(binary(ops.floor_divide)),
+    "trunc": binary(ops.trunc_divide),
 }
-_pow = lowers("pow.Tensor_Tensor pow.Scalar")(promoting(ops.pow))
-_clamp = promoting(ops.clamp)
-lowers("remainder.Scalar_Tensor")(promoting(ops.remainder))
-lowers("copysign.Tensor copysign.Scalar")(promoting(ops.copysign, floats=True))
+_pow = lowers("pow.Tensor_Tensor pow.Scalar")(binary(ops.pow))
+lowers("remainder.Scalar_Tensor")(binary(ops.remainder))
+lowers("copysign.Tensor copysign.Scalar")(binary(ops.copysign, floats=True))
 lowers("lerp.Tensor lerp.Scalar")(ops.lerp)
 lowers("addcmul")(ops.addcmul)
 lowers("addcdiv")(ops.addcdiv)
-
-
-@lowers("add.Scalar")
-def add_number(x: Tensor, y: Any, alpha: Any = None, *, out: Any = None) -> Tensor:
-    return _add(x, y, alpha=alpha, out=out)
 
 
 @lowers("sub.Tensor sub.Scalar")
@@ -107,7 +109,8 @@ def clamp(x: Tensor, min: Any = None, max: Any = None, *, out: Any = None) -> Te
         low, high = x.dtype.limits
         inside = all(low <= bound <= high for bound in (min, max) if isinstance(bound, int))
         decline_unless(inside, "a bound is outside the range of the dtype")
-    return _clamp(x, min, max, out=out)
+        x, min, max = promoted(False, x, min, max)
+    return ops.clamp(x, min, max, out=out)
 
 
 @lowers("clamp_max clamp_max.Tensor")
@@ -214,7 +217,7 @@ def round_decimals(x: Tensor, *, decimals: int, out: Any = None) -> Tensor:
 
 @lowers("ldexp.Tensor")
 def ldexp(x: Tensor, exponent: Any) -> Tensor:
-    return _scale_by_two(x if x.dtype.kind >= Kind.FLOAT else x.astype(default_dtype()), exponent)
+    return _scale_by_two(floating(x), exponent)
 
 
 @elementwise()

@@ -1,0 +1,61 @@
+"""`torch.accelerator` and pinned memory, which PyTorch otherwise asks of a C++ backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from phisdk.torch import _private, module
+from phisdk.torch.devices import CURRENT
+
+
+def _exchange_device(index: int) -> int:
+    previous = CURRENT.index
+    module.set_device(index)
+    return previous
+
+
+def _statistics(index: int) -> dict[str, Any]:
+    return {
+        "allocated_bytes": {
+            "all": {
+                "current": module.memory_allocated(index),
+                "peak": module.max_memory_allocated(index),
+            }
+        },
+        "reserved_bytes": {"all": {"current": module.memory_reserved(index)}},
+    }
+
+
+def install() -> None:
+    _private.replace_accelerator_calls(
+        synchronizeDevice=module.synchronize,
+        getDeviceIndex=module.current_device,
+        setDeviceIndex=module.set_device,
+        exchangeDevice=_exchange_device,
+        maybeExchangeDevice=_exchange_device,
+        isAllocatorInitialized=module.is_available,
+        emptyCache=module.empty_cache,
+        getDeviceStats=_statistics,
+        resetPeakStats=module.reset_peak_memory_stats,
+        resetAccumulatedStats=lambda index: None,
+        getMemoryInfo=module.mem_get_info,
+    )
+
+
+def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    """Plugins copy from ordinary host memory, so pinning is a copy and a mark."""
+    pinned = tensor.clone()
+    pinned.untyped_storage().pinned = True
+    return pinned
+
+
+def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
+    return hasattr(tensor.untyped_storage(), "pinned")
+
+
+CPU_KERNELS = {
+    torch.ops.aten._pin_memory.default: pin_memory,
+    torch.ops.aten.is_pinned.default: is_pinned,
+}

@@ -1,0 +1,212 @@
+"""What the ranks of the process-group tests run: `python ranks.py SCENARIO PLACE RANKS FOLDER`.
+
+The ranks are forked from one process, which spares each the import of torch.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import phisdk
+import phisdk.torch
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected)
+
+
+def values(rank, *shape, dtype=torch.float32):
+    return torch.randint(1, 6, shape, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def reductions(device, rank, size):
+    ops = dist.ReduceOp
+    for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.int16):
+        stacked = torch.stack([values(r, size, 3, dtype=dtype) for r in range(size)])
+        expected = [
+            (ops.SUM, stacked.sum(0)),
+            (ops.PRODUCT, stacked.double().prod(0)),
+            (ops.MIN, stacked.amin(0)),
+            (ops.MAX, stacked.amax(0)),
+        ] + [(ops.AVG, stacked.double().mean(0))] * dtype.is_floating_point
+        for op, result in expected:
+            mine, row = stacked[rank].to(device, copy=True), stacked[0, 0].to(device, copy=True)
+            dist.reduce_scatter(row, list(mine), op)
+            same(row, result[rank].to(dtype))
+            dist.all_reduce(mine, op)
+            same(mine, result.to(dtype))
+
+    total = sum(values(r, size, 3) for r in range(size))
+    mine = values(rank, size, 3).to(device)
+    row = torch.empty(1, 3, device=device)
+    dist.reduce_scatter_tensor(row, mine)
+    same(row[0], total[rank])
+    dist.reduce(mine, dst=1)
+    same(mine, total if rank == 1 else values(rank, size, 3))
+
+    mine = values(rank, size, 3).to(device)
+    dist.all_reduce(mine[:, 1], async_op=True).wait()
+    same(mine[:, 1], total[:, 1])
+    same(mine[:, ::2], values(rank, size, 3)[:, ::2])
+
+
+def movement(device, rank, size):
+    for dtype in (torch.float32, torch.bool, torch.float16):
+        everyone = torch.stack([values(r, size, 2, dtype=dtype) for r in range(size)])
+        mine = everyone[rank].to(device, copy=True)
+        shared = mine.clone().t()
+        dist.broadcast(shared, src=1)
+        same(shared, everyone[1].t())
+
+        parts = [torch.empty_like(mine) for _ in range(size)]
+        dist.all_gather(parts, mine)
+        same(torch.stack(parts), everyone)
+        whole = mine.new_empty(size * size, 2)
+        dist.all_gather_into_tensor(whole, mine)
+        same(whole, everyone.flatten(0, 1))
+
+        received = torch.empty_like(mine)
+        dist.all_to_all_single(received, mine)
+        same(received, everyone[:, rank])
+        received = torch.empty_like(mine)
+        dist.all_to_all(list(received), list(mine))
+        same(received, everyone[:, rank])
+
+        dist.gather(mine[0], list(received) if rank == 1 else None, dst=1)
+        same(received, everyone[:, 0] if rank == 1 else everyone[:, rank])
+        dist.scatter(received[0], list(mine) if rank == 0 else None, src=0)
+        same(received[0], everyone[0, rank])
+
+    sent = torch.full((sum(range(size)),), rank, device=device)
+    received = sent.new_empty(rank * size)
+    dist.all_to_all_single(received, sent, [rank] * size, list(range(size)))
+    same(received, torch.arange(size).repeat_interleave(rank))
+
+    before, after = (rank - 1) % size, (rank + 1) % size
+    mine, received = values(rank, 3).to(device), torch.empty(3, 2, device=device)[:, 0]
+    ring = [dist.P2POp(dist.isend, mine, after), dist.P2POp(dist.irecv, received, before)]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    same(received, values(before, 3))
+    dist.barrier()
+
+
+def collectives(device, rank, size):
+    reductions(device, rank, size)
+    movement(device, rank, size)
+    movement("cpu", rank, size)
+
+    mine = torch.tensor(rank, device=device)
+    if rank == 1:
+        dist.send(mine, dst=0)
+    elif rank == 0:
+        assert (dist.recv(mine), mine.item()) == (1, 1)
+
+    objects = [None] * size
+    dist.all_gather_object(objects, {"rank": rank})
+    assert objects == [{"rank": r} for r in range(size)]
+
+    ends = dist.new_group([0, size - 1])
+    if rank in (0, size - 1):
+        mine = torch.tensor([rank + 1], device=device)
+        dist.all_reduce(mine, group=ends)
+        assert mine.item() == size + 1
+
+    with pytest.raises(phisdk.PhiError, match="elements"):
+        dist.all_gather_into_tensor(mine.new_empty(size + 1), mine.new_empty(1))
+
+
+def own_collectives(device, rank, size):
+    """A plugin brings its all-reduce, here by way of the store. The host does the rest."""
+    calls = []
+
+    class ThroughStore:
+        def __init__(self, place, store, rank, world_size, timeout):
+            self.store = store
+
+        def all_reduce(self, tensor, op):
+            calls.append((str(tensor.place), op))
+            self.store.set(str(rank), str(tensor.item()))
+            phisdk.ops.fill_(tensor, sum(float(self.store.get(str(r))) for r in range(size)))
+
+        def close(self):
+            calls.append("closed")
+
+    phisdk.dispatch.discovery.get_backend(phisdk.Place("sim")).collectives(ThroughStore)
+    mine = torch.tensor([rank + 1.0], device=device)
+    dist.all_reduce(mine)
+    assert mine.item() == size * (size + 1) / 2
+    dist.broadcast(mine.fill_(rank), src=1)
+    assert mine.item() == 1
+    dist.destroy_process_group()
+    assert calls == [("sim:0", "sum"), "closed"]
+
+
+def step(model, optimizer, inputs):
+    optimizer.zero_grad()
+    model(inputs).square().mean().backward()
+    optimizer.step()
+
+
+def training(device, rank, size):
+    torch.manual_seed(rank)
+    model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 2))
+    parallel = DistributedDataParallel(model.to(device))
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 2))
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (parallel, alone)]
+    for batch in torch.randn(4, 16, 5):
+        step(parallel, optimizers[0], batch[rank::size].to(device))
+        step(alone, optimizers[1], batch)
+    for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+        same(ours, theirs)
+
+
+def lose_a_rank(device, rank, size):
+    parallel = DistributedDataParallel(nn.Linear(5, 2).to(device))
+    optimizer = torch.optim.SGD(parallel.parameters(), 0.1)
+    inputs = torch.ones(4, 5, device=device)
+    for _ in range(2):
+        step(parallel, optimizer, inputs)
+    dist.barrier()
+    if rank == size - 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match=r"(?i)connection|timed out|socket"):
+        step(parallel, optimizer, inputs)
+    assert inputs.sum().item() == 20
+
+
+def run_rank(scenario, place, rank, size, folder):
+    device = phisdk.torch.device(place)
+    address = (Path(folder) / "store").as_uri()
+    dist.init_process_group("phi", address, timedelta(seconds=60), size, rank)
+    globals()[scenario](device, rank, size)
+
+
+def main(scenario, place, size, folder):
+    torch.optim.SGD(nn.Linear(1, 1).parameters())  # Its slow imports happen once, here.
+    children = []
+    for rank in range(int(size)):
+        if not (child := os.fork()):
+            signal.alarm(240)
+            try:
+                run_rank(scenario, place, rank, int(size), folder)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        children.append(child)
+    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

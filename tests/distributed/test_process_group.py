@@ -1,0 +1,76 @@
+"""The `phi` process group, with real ranks on loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import phisdk
+
+pytest.importorskip("torch")
+
+HERE = Path(__file__).parent
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def available(place):
+    try:
+        phisdk.get_device(place)
+    except phisdk.errors.UnavailableError as error:
+        pytest.skip(str(error))
+    return place
+
+
+def run(*command):
+    done = subprocess.run(
+        [sys.executable, *map(str, command)],
+        capture_output=True,
+        text=True,
+        env=LOOPBACK,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def check_exit_codes(expected, scenario, place, folder):
+    done = run(HERE / "ranks.py", scenario, available(place), len(expected), folder)
+    assert list(map(int, done.stdout.splitlines()[-1].split())) == expected, done.stderr
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+GROUPS = [("sim", 2), slow("sim", 4), slow("opencl", 2), slow("opencl", 4)]
+
+
+@pytest.mark.parametrize(("place", "size"), [("sim", 4), slow("sim", 2), slow("opencl", 2)])
+def test_every_collective(place, size, tmp_path):
+    check_exit_codes([0] * size, "collectives", place, tmp_path)
+
+
+@pytest.mark.parametrize(("place", "size"), GROUPS)
+def test_ranks_reach_the_weights_of_one_cpu_process(place, size, tmp_path):
+    check_exit_codes([0] * size, "training", place, tmp_path)
+
+
+@pytest.mark.parametrize(("place", "size"), GROUPS)
+def test_the_others_raise_when_a_rank_is_killed(place, size, tmp_path):
+    check_exit_codes([0] * (size - 1) + [-9], "lose_a_rank", place, tmp_path)
+
+
+def test_a_plugin_brings_its_own_collectives(tmp_path):
+    check_exit_codes([0, 0], "own_collectives", "sim", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["sim", "opencl"])
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_example_under_torchrun(place, size):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    example = HERE.parents[1] / "examples" / "train_ddp.py"
+    done = run(*torchrun, "--nproc-per-node", size, example, "--place", available(place))
+    assert f"{size} ranks on {place}" in done.stdout

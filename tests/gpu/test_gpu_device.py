@@ -64,7 +64,7 @@ def test_memory_of_another_device_is_refused(place):
 
 def test_running_out_of_memory_leaves_the_device_usable(place):
     with pytest.raises(phisdk.errors.OutOfMemoryError):
-        ops.ones((2**47,), place=place)
+        ops.empty((2**47,), place=place)
     assert ops.ones(2, place=place).tolist() == [1, 1]
 
 

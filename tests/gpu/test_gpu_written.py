@@ -76,7 +76,7 @@ def test_large_products_go_to_the_vendor_whatever_autocast_says(large):
     with torch.autocast("cuda" if large == "gpu" else "cpu", torch.bfloat16):
         check(large, "cublas_matmul", ops.matmul, product, a, b, bias)
         check(large, "cublas_matmul", ops.matmul, products, *batched)
-        check(large, "cudnn_conv2d", ops.conv2d, image, x, weight, bias, (1, 1), (1, 1))
+        check(large, "cudnn_convolution", ops.conv2d, image, x, weight, bias, (1, 1), (1, 1))
 
 
 def test_long_attention_goes_to_the_vendor(as_h100):

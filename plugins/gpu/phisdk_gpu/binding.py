@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, overload
 
 import torch
 
 from phisdk.plugin import DataType, KernelContext, Launch, TensorMeta
-from phisdk_kernels import Plan, Spec, tf32_allowed
+from phisdk_kernels import Plan, Spec
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DataType}
 
@@ -55,14 +55,3 @@ def factory(run, late, word):
     namespace: dict[str, Any] = {}
     exec(compile(source, "<phisdk_gpu launch>", "exec"), namespace)
     return namespace["factory"]
-
-
-def by_precision(
-    ctx: KernelContext, build: Callable[[bool], Launch], allowed: Callable[[], bool] = tf32_allowed
-) -> Launch:
-    """`build(tf32)`. Plans outlive changes to torch's setting, so float32 asks at each launch."""
-    if ctx.dtype is not DataType.float32:
-        return build(False)
-    built = cache(build)
-    built(allowed())
-    return lambda *values: built(allowed())(*values)

@@ -1,78 +1,92 @@
-"""Matrix products, convolution and attention on our own kernels."""
+"""Matrix products and convolutions on our own kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from phisdk.plugin import DataType, KernelContext, Launch
-from phisdk_gpu.binding import bind, by_precision, spec
+from phisdk_gpu.binding import bind, spec
 from phisdk_kernels import (
-    WIDEST_HEAD,
+    Epilogue,
     Plan,
     Spec,
     Window,
-    plan_attention,
     plan_conv2d,
+    plan_conv2d_weight_gradient,
     plan_matmul,
     tf32_allowed,
 )
 
-Planner = Callable[[KernelContext, bool], Plan]
-"""From a call, and whether TF32 is allowed."""
+
+class Product(NamedTuple):
+    """A family of kernels that multiply on tensor cores."""
+
+    plan: Callable[..., Plan]
+    """From a call and whether to use TF32."""
+    may_use_tf32: Callable[[], bool] = tf32_allowed
+    positions: tuple[int | None, ...] | None = None
+    """The outputs and inputs that the plan takes, if not simply all of them."""
+
+    def build(self, ctx: KernelContext) -> Launch:
+        positions = self.positions or range(len(ctx.outputs) + len(ctx.inputs))
+
+        @cache
+        def launch(tf32: bool) -> Launch:
+            return bind(ctx, self.plan(ctx, tf32), positions)
+
+        if ctx.dtype is not DataType.float32:
+            return launch(False)
+        # Plans outlive changes to torch's setting, so float32 asks at each launch.
+        allowed = self.may_use_tf32
+        launch(allowed())
+        return lambda *values: launch(allowed())(*values)
+
+    def prefers_vendor(self, ctx: KernelContext) -> bool:
+        return self.plan(ctx, ctx.dtype is DataType.float32 and self.may_use_tf32()).prefers_vendor
 
 
-def matmul_plan(ctx: KernelContext, tf32: bool) -> Plan:
-    specs = [spec(meta, ctx.dtype) for meta in (*ctx.outputs, *ctx.inputs)]
-    return plan_matmul(ctx.device.machine, *specs, tf32=tf32)
-
-
-def matmul(ctx: KernelContext) -> Launch:
-    return by_precision(ctx, lambda tf32: bind(ctx, matmul_plan(ctx, tf32), range(4)))
-
-
-def conv2d_may_use_tf32() -> bool:
+def convolution_may_use_tf32() -> bool:
     """cuDNN's own setting is on unless someone turns it off, so alone it is no request."""
     return tf32_allowed() and torch.backends.cudnn.conv.fp32_precision != "ieee"
 
 
-def window_of(ctx: KernelContext) -> Window:
+def _specs(ctx: KernelContext, out: Spec | None = None) -> list[Spec]:
+    """In the call's dtype: selection asks for plans before the inputs are cast."""
+    return [out or spec(ctx.outputs[0], ctx.dtype), *(spec(x, ctx.dtype) for x in ctx.inputs)]
+
+
+def _window(ctx: KernelContext) -> Window:
     return Window(*(ctx.attrs[name] for name in Window._fields))
 
 
-def conv2d_plan(ctx: KernelContext, tf32: bool) -> Plan:
-    specs = [spec(meta, ctx.dtype) for meta in (*ctx.outputs, *ctx.inputs)]
-    return plan_conv2d(ctx.device.machine, *specs, window=window_of(ctx), tf32=tf32)
+def _matmul(
+    ctx: KernelContext, tf32: bool, out: Spec | None = None, epilogue: Epilogue | None = None
+) -> Plan:
+    return plan_matmul(ctx.device.machine, *_specs(ctx, out), epilogue=epilogue, tf32=tf32)
 
 
-def conv2d(ctx: KernelContext) -> Launch:
-    return by_precision(
-        ctx, lambda tf32: bind(ctx, conv2d_plan(ctx, tf32), range(4)), conv2d_may_use_tf32
-    )
+def is_transposed(ctx: KernelContext) -> bool:
+    return "output_padding" in ctx.attrs
 
 
-def heads_fit_a_tile(ctx: KernelContext) -> bool:
-    query, key, value, mask = ctx.inputs
-    same_heads = key.shape[-3:-2] == value.shape[-3:-2]
-    narrow_mask = not mask or mask.dtype is not DataType.float64
-    return max(query.shape[-1], value.shape[-1]) <= WIDEST_HEAD and same_heads and narrow_mask
-
-
-def _with_heads(tensor: Spec) -> Spec:
-    return tensor if len(tensor.shape) > 2 else tensor.broadcast_to((1, *tensor.shape), "input")
-
-
-def attention_plan(ctx: KernelContext, tf32: bool) -> Plan:
-    metas = (*ctx.outputs, *ctx.inputs[:3])
-    out, query, key, value = (_with_heads(spec(meta, ctx.dtype)) for meta in metas)
-    query = query.broadcast_to((*out.shape[:-1], query.shape[-1]), "query")
-    return plan_attention(
-        ctx.device.machine, out, query, key, value, spec(ctx.inputs[3]),
-        causal=ctx.attrs["is_causal"], scale=ctx.attrs["scale"], tf32=tf32,
+def _conv2d(
+    ctx: KernelContext, tf32: bool, out: Spec | None = None, epilogue: Epilogue | None = None
+) -> Plan:
+    return plan_conv2d(
+        ctx.device.machine, *_specs(ctx, out),
+        window=_window(ctx), transposed=is_transposed(ctx), epilogue=epilogue, tf32=tf32,
     )  # fmt: skip
 
 
-def attention(ctx: KernelContext) -> Launch:
-    positions = (*range(5), None, None)
-    return by_precision(ctx, lambda tf32: bind(ctx, attention_plan(ctx, tf32), positions))
+def _weight_gradient(ctx: KernelContext, tf32: bool) -> Plan:
+    machine = ctx.device.machine
+    return plan_conv2d_weight_gradient(machine, *_specs(ctx), window=_window(ctx), tf32=tf32)
+
+
+MATMUL = Product(_matmul)
+CONV2D = Product(_conv2d, convolution_may_use_tf32)
+WEIGHT_GRADIENT = Product(_weight_gradient, convolution_may_use_tf32)

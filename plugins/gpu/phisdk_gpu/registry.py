@@ -5,53 +5,68 @@ from __future__ import annotations
 from functools import partial
 
 from phisdk.plugin import ANY, FLOATS, INTEGERS, Arg, Backend, DataLayout, ops
-from phisdk_gpu import products, rows, sorting, vendor
+from phisdk_gpu import attention, products, rows, sorting, vendor
 from phisdk_gpu.collectives import Collectives
 from phisdk_gpu.generated import launch
 from phisdk_gpu.rows import KERNEL_FLOATS
 
 
 def register(backend: Backend) -> None:
+    _register_vendor(backend)
     _register_products(backend)
     _register_rows(backend)
     _register_generated(backend)
     backend.collectives(Collectives)
 
 
-def _register_products(backend: Backend) -> None:
-    library = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS)
-    ours = partial(library, builds=True)
-    attention = ops.scaled_dot_product_attention
-    library(ops.matmul, name="cublas_matmul", dtypes=FLOATS, supports=vendor.cublas_is_faster)(
+def _register_vendor(backend: Backend) -> None:
+    kernel = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS)
+    kernel(ops.matmul, name="cublas_matmul", dtypes=FLOATS, supports=vendor.cublas_is_faster)(
         vendor.matmul
     )
-    ours(ops.matmul, name="triton_matmul", dtypes=(*FLOATS, *INTEGERS))(products.matmul)
-    library(ops.conv2d, name="cudnn_conv2d", supports=vendor.cudnn_is_faster)(vendor.conv2d)
-    ours(ops.conv2d, name="triton_conv2d")(products.conv2d)
-    library(attention, name="torch_attention", supports=vendor.fused_attention_is_faster)(
-        vendor.attention
+    for op in (ops.conv2d, ops.conv_transpose2d, ops.conv3d, ops.conv_transpose3d):
+        kernel(op, name="cudnn_convolution", supports=vendor.cudnn_is_faster)(vendor.convolution)
+    kernel(
+        ops.scaled_dot_product_attention,
+        name="torch_attention",
+        supports=vendor.fused_attention_is_faster,
+    )(vendor.attention)
+
+
+def _register_products(backend: Backend) -> None:
+    kernel = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS, builds=True)
+    kernel(ops.matmul, name="triton_matmul", dtypes=(*FLOATS, *INTEGERS))(products.MATMUL.build)
+    for op in (ops.conv2d, ops.conv_transpose2d):
+        kernel(op, name="triton_conv2d")(products.CONV2D.build)
+    kernel(ops.conv2d_weight_gradient, name="triton_conv2d_weight_gradient")(
+        products.WEIGHT_GRADIENT.build
     )
-    ours(attention, name="triton_attention", supports=products.heads_fit_a_tile)(products.attention)
+    for op, name, family in (
+        (ops.scaled_dot_product_attention, "triton_attention", attention.FORWARD),
+        (ops.attention_backward, "triton_attention_backward", attention.BACKWARD),
+    ):
+        kernel(op, name=name, supports=attention.heads_fit_a_tile)(family.build)
 
 
 def _register_rows(backend: Backend) -> None:
-    for op, supports, build in (
-        (ops.softmax, rows.holds_kernel_floats, rows.softmax),
-        (ops.log_softmax, rows.holds_kernel_floats, rows.softmax),
-        (ops.layer_norm, rows.has_dense_rows, rows.norm),
-        (ops.native_layer_norm, rows.has_dense_rows, rows.norm),
-        (ops.rms_norm, rows.has_dense_rows, rows.norm),
-    ):
-        names = ["out", *(param.name for param in op.op.inputs)]
-        backend.kernel(
-            op,
-            name=f"triton_{build.__name__}",
-            dtypes=KERNEL_FLOATS,
-            layout=DataLayout.ANY,
-            args=dict.fromkeys(names, Arg(dtype=ANY)),
-            supports=supports,
-            builds=True,
-        )(build)
+    families = {
+        rows.softmax: (ops.softmax, ops.log_softmax, ops.safe_softmax),
+        rows.softmax_backward: (ops.softmax_backward, ops.log_softmax_backward),
+        rows.norm: (ops.layer_norm, ops.native_layer_norm, ops.rms_norm),
+        rows.norm_backward: (ops.norm_backward,),
+    }
+    for build, family in families.items():
+        is_norm = build in (rows.norm, rows.norm_backward)
+        for op in family:
+            backend.kernel(
+                op,
+                name=f"triton_{build.__name__}",
+                dtypes=KERNEL_FLOATS,
+                layout=DataLayout.ANY,
+                args=dict.fromkeys(["out", *(x.name for x in op.op.inputs)], Arg(dtype=ANY)),
+                supports=rows.has_dense_rows if is_norm else rows.holds_kernel_floats,
+                builds=True,
+            )(build)
 
 
 def _register_generated(backend: Backend) -> None:

@@ -1,12 +1,26 @@
-"""Softmax and the norms on our written kernels. What they decline, a generated kernel runs."""
+"""Softmax and the norms on our written kernels. What they decline, generated kernels run."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from phisdk.plugin import DataType, KernelContext, Launch, TensorMeta
 from phisdk_gpu.binding import bind, spec
-from phisdk_kernels import plan_norm, plan_softmax
+from phisdk_kernels import Plan, plan_norm, plan_norm_backward, plan_softmax, plan_softmax_backward
 
 KERNEL_FLOATS = (DataType.float16, DataType.bfloat16, DataType.float32)
+
+
+def _launch(
+    ctx: KernelContext,
+    planner: Callable[..., Plan],
+    positions: Sequence[int | None],
+    **options: Any,
+) -> Launch:
+    metas = (*ctx.outputs, *ctx.inputs)
+    specs = [None if at is None else spec(metas[at]) for at in positions]
+    return bind(ctx, planner(ctx.device.machine, *specs, **options), positions)
 
 
 def holds_kernel_floats(ctx: KernelContext) -> bool:
@@ -15,36 +29,36 @@ def holds_kernel_floats(ctx: KernelContext) -> bool:
 
 
 def softmax(ctx: KernelContext) -> Launch:
-    out, x = spec(ctx.outputs[0]), spec(ctx.inputs[0])
-    log = ctx.op.name == "log_softmax"
-    plan = plan_softmax(ctx.device.machine, out, x, dim=ctx.attrs["dim"], log=log)
-    return bind(ctx, plan, range(2))
+    log, safe = ctx.op.name == "log_softmax", ctx.op.name == "safe_softmax"
+    return _launch(ctx, plan_softmax, range(2), dim=ctx.attrs["dim"], log=log, safe=safe)
 
 
-def _has_dense_rows(meta: TensorMeta, axes: int) -> bool:
-    return meta.view(meta.shape[-axes:], meta.strides[-axes:]).is_contiguous
+def softmax_backward(ctx: KernelContext) -> Launch:
+    log = ctx.op.name == "log_softmax_backward"
+    return _launch(ctx, plan_softmax_backward, range(3), dim=ctx.attrs["dim"], log=log)
 
 
 def has_dense_rows(ctx: KernelContext) -> bool:
+    """Parameters and statistics are contiguous, and so is each row of the other tensors."""
     axes = len(ctx.attrs["normalized_shape"])
-    whole = (*ctx.outputs[1:], *filter(None, ctx.inputs[1:]))
-    return (
-        holds_kernel_floats(ctx)
-        and all(_has_dense_rows(meta, axes) for meta in (ctx.outputs[0], ctx.inputs[0]))
-        and all(meta.is_contiguous for meta in whole)
-    )
+
+    def row(meta: TensorMeta) -> TensorMeta:
+        return meta.view(meta.shape[-axes:], meta.strides[-axes:])
+
+    metas = [row(ctx.outputs[0]), *ctx.outputs[1:]]
+    metas += [row(meta) if param.name in ("x", "grad") else meta for _, param, meta in ctx.slots()]
+    return holds_kernel_floats(ctx) and all(meta.is_contiguous for meta in metas)
 
 
 def norm(ctx: KernelContext) -> Launch:
-    metas, first = (*ctx.outputs, *ctx.inputs), len(ctx.outputs)
-    center = ctx.op.name != "rms_norm"
-    statistics = (1, 2) if first > 1 else (None, None)
-    positions = (0, first, first + 1, first + 2 if center else None, None, None, *statistics)
-    plan = plan_norm(
-        ctx.device.machine,
-        *(None if at is None else spec(metas[at]) for at in positions),
-        eps=ctx.attrs["eps"],
-        center=center,
-        axes=len(ctx.attrs["normalized_shape"]),
-    )
-    return bind(ctx, plan, positions)
+    x, center = len(ctx.outputs), ctx.op.name != "rms_norm"
+    statistics = (1, 2) if x > 1 else (None, None)
+    positions = (0, x, x + 1, x + 2 if center else None, None, None, *statistics)
+    axes = len(ctx.attrs["normalized_shape"])
+    return _launch(ctx, plan_norm, positions, eps=ctx.attrs["eps"], center=center, axes=axes)
+
+
+def norm_backward(ctx: KernelContext) -> Launch:
+    dx, dweight, dbias, dy, x, mean, rstd, weight = range(8)
+    positions = (dx, dweight, dbias, dy, x, weight, mean, rstd, None)
+    return _launch(ctx, plan_norm_backward, positions, axes=len(ctx.attrs["normalized_shape"]))

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from phisdk.plugin import DataType, KernelContext
-from phisdk_gpu import products
-from phisdk_kernels import tf32_allowed
+from phisdk.plugin import KernelContext
+from phisdk_gpu.attention import FORWARD, heads_fit_a_tile
+from phisdk_gpu.products import CONV2D, MATMUL, convolution_may_use_tf32, is_transposed
 
 
 @contextlib.contextmanager
@@ -20,13 +20,9 @@ def _plain(out: Any) -> Iterator[None]:
         yield
 
 
-def _wins(ctx: KernelContext, planner: products.Planner, tf32: bool) -> bool:
-    return planner(ctx, tf32 and ctx.dtype is DataType.float32).prefers_vendor
-
-
 def cublas_is_faster(ctx: KernelContext) -> bool:
     a, _, bias = ctx.inputs
-    return (a.ndim == 2 or not bias) and _wins(ctx, products.matmul_plan, tf32_allowed())
+    return (a.ndim == 2 or not bias) and MATMUL.prefers_vendor(ctx)
 
 
 def matmul(ctx: KernelContext, out: Any, a: Any, b: Any, bias: Any) -> None:
@@ -40,24 +36,25 @@ def matmul(ctx: KernelContext, out: Any, a: Any, b: Any, bias: Any) -> None:
 
 
 def cudnn_is_faster(ctx: KernelContext) -> bool:
-    return _wins(ctx, products.conv2d_plan, products.conv2d_may_use_tf32())
+    """In three dimensions its only rival copies every window to memory."""
+    if ctx.outputs[0].ndim > 4:
+        return not ctx.device.machine.wants_large_tiles
+    return CONV2D.prefers_vendor(ctx)
 
 
-def conv2d(
-    ctx: KernelContext, out: Any, x: Any, weight: Any, bias: Any,
-    *, stride: Any, padding: Any, dilation: Any, groups: int,
-) -> None:  # fmt: skip
-    cudnn = torch.backends.cudnn
+def convolution(ctx: KernelContext, out: Any, x: Any, weight: Any, bias: Any, **attrs: Any) -> None:
+    cudnn, rank = torch.backends.cudnn, out.ndim - 2
     with _plain(out):
         # The one form of convolution that takes TF32 as an argument, not from a global.
         result = torch.ops.aten._convolution(
-            x, weight, None, stride, padding, dilation, False, (0, 0), groups,
-            cudnn.benchmark, cudnn.deterministic, cudnn.enabled, products.conv2d_may_use_tf32(),
+            x, weight, None, attrs["stride"], attrs["padding"], attrs["dilation"],
+            is_transposed(ctx), attrs.get("output_padding", (0,) * rank), attrs["groups"],
+            cudnn.benchmark, cudnn.deterministic, cudnn.enabled, convolution_may_use_tf32(),
         )  # fmt: skip
         if bias is None:
             out.copy_(result)
         else:
-            torch.add(result, bias[:, None, None], out=out)
+            torch.add(result, bias.view(-1, *(1,) * rank), out=out)
 
 
 def fused_attention_is_faster(ctx: KernelContext) -> bool:
@@ -66,15 +63,9 @@ def fused_attention_is_faster(ctx: KernelContext) -> bool:
     heads_match = ctx.attrs["enable_gqa"] or query.shape[1:2] == key.shape[1:2]
     alike = query.ndim == key.ndim == 4 and key.shape == value.shape and heads_match
     plain = alike and not mask and query.shape[0] == key.shape[0] and ctx.dtype.itemsize == 2
-    return plain and products.heads_fit_a_tile(ctx) and _wins(ctx, products.attention_plan, False)
+    return plain and heads_fit_a_tile(ctx) and FORWARD.prefers_vendor(ctx)
 
 
-def attention(
-    ctx: KernelContext, out: Any, query: Any, key: Any, value: Any,
-    *, is_causal: bool, scale: float | None, enable_gqa: bool,
-) -> None:  # fmt: skip
+def attention(ctx: KernelContext, out: Any, *inputs: Any, **attrs: Any) -> None:
     with _plain(out):
-        result = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-        out.copy_(result)
+        out.copy_(torch.nn.functional.scaled_dot_product_attention(*inputs, **attrs))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from phisdk.plugin import Arg, DataType, KernelContext, Launch, Lowered, lower
+from phisdk.plugin import Arg, DataType, KernelContext, Launch, Lowered, errors, lower
 from phisdk_gpu.binding import TORCH_DTYPES, bind
 from phisdk_gpu.generated.expressions import carrier, is_supported
 from phisdk_gpu.generated.printer import print_loops
@@ -66,11 +66,13 @@ def plan_loops(machine: Machine, lowered: Lowered, carriers: tuple[DataType, ...
         *given, *_integers(lowered), *partials, word,
         (_hinted if rows_adjoin else Varying)(rows), _hinted(length), Varying(parts),
     )  # fmt: skip
-    calls = []
+    tiles, calls = ceil_div(rows, tiling.rows), []
+    if tiles * parts >= 2**31:
+        raise errors.LimitError(f"{rows * length:,} elements need more than 2**31 programs")
     for name in source.kernels:
         spread = parts if source.ends_along_rows or name != source.kernels[-1] else 1
         call = Call(
-            jit_source(source.text, name), ceil_div(rows, tiling.rows) * spread, *shared,
+            jit_source(source.text, name), tiles * spread, *shared,
             Varying(spread), _hinted(chunk), tiling.rows, tiling.block, tiling.most_parts,
             wide=loops.wide, num_warps=tiling.warps,
             # A fused multiply-add would make x * y - max(x * y) differ from zero at the maximum.

@@ -77,7 +77,7 @@ def _identity(node: Expr, shape: str = "()") -> str:
 
 
 def _roots(stores: Iterable[Store]) -> list[Expr]:
-    return [x for store in stores for x in (store.value, store.offset, store.mask) if x is not None]
+    return [x for store in stores for x in store.roots]
 
 
 def _terms(coordinates: str, steps: Sequence[Any]) -> list[str]:
@@ -255,7 +255,7 @@ class _Kernel:
         return passes
 
     def _is_along_rows(self, store: Store) -> bool:
-        return store.operand.varies or store.accumulate or not self.varying.isdisjoint(_roots([store]))
+        return store.operand.varies or store.accumulate or not self.varying.isdisjoint(store.roots)
 
     def _store(self, store: Store, along_rows: bool) -> None:
         shape, mask = self._extent(along_rows)

@@ -1,0 +1,45 @@
+"""Flash attention and its backward pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from phisdk.plugin import DataType, KernelContext
+from phisdk_gpu.binding import spec
+from phisdk_gpu.products import Product
+from phisdk_kernels import WIDEST_HEAD, Plan, Spec, plan_attention, plan_attention_backward
+
+
+def heads_fit_a_tile(ctx: KernelContext) -> bool:
+    query, key, value, mask = ctx.inputs[-4:]
+    same_heads = key.shape[-3:-2] == value.shape[-3:-2]
+    narrow_mask = not mask or mask.dtype is not DataType.float64
+    return max(query.shape[-1], value.shape[-1]) <= WIDEST_HEAD and same_heads and narrow_mask
+
+
+def _with_heads(ctx: KernelContext) -> list[Spec]:
+    """The outputs and the inputs before the mask, each with at least three dimensions."""
+    specs = [spec(meta, ctx.dtype) for meta in (*ctx.outputs, *ctx.inputs[:-1])]
+    return [x if len(x.shape) > 2 else x.broadcast_to((1, *x.shape), "an input") for x in specs]
+
+
+def _options(ctx: KernelContext, tf32: bool) -> dict[str, Any]:
+    causal, scale = ctx.attrs["is_causal"], ctx.attrs["scale"]
+    return {"mask": spec(ctx.inputs[-1]), "causal": causal, "scale": scale, "tf32": tf32}
+
+
+def _forward(ctx: KernelContext, tf32: bool) -> Plan:
+    out, query, key, value = _with_heads(ctx)
+    query = query.broadcast_to((*out.shape[:-1], query.shape[-1]), "the query")
+    return plan_attention(ctx.device.machine, out, query, key, value, **_options(ctx, tf32))
+
+
+def _backward(ctx: KernelContext, tf32: bool) -> Plan:
+    dq, dk, dv, dout, out, query, key, value = _with_heads(ctx)
+    return plan_attention_backward(
+        ctx.device.machine, dq, dk, dv, None, dout, out, query, key, value, **_options(ctx, tf32)
+    )
+
+
+FORWARD = Product(_forward, positions=(*range(5), None, None))
+BACKWARD = Product(_backward, positions=(0, 1, 2, None, *range(3, 9), None, None))

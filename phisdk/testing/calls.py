@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,7 +146,10 @@ class _Call:
             yield f"raised nothing, but the reference refuses the call: {expected}"
             return
         yield from self._differences(actual, expected, route)
+        fresh = [] if self.out else _outputs(self.op, returned)
         for name, placed in self.placed.items():
+            if any(output.handle is placed.tensor.handle for output in fresh):
+                yield f"a new output shares memory with {name}"
             if damage := placed.damage():
                 yield f"{name} {damage}"
         yield from filter(None, [overrun(watched)])
@@ -207,9 +210,12 @@ class _Call:
                     yield f"{name}: {found}"
 
 
+def _outputs(op: Op, returned: Any) -> Sequence[Tensor]:
+    return (returned if isinstance(returned, (tuple, list)) else [returned])[: op.output_count]
+
+
 def _results(op: Op, values: Arguments, returned: Any) -> dict[str, Array]:
-    outputs = (returned if isinstance(returned, (tuple, list)) else [returned])[: op.output_count]
-    found = {f"output {i}" if i else "output": tensor for i, tensor in enumerate(outputs)}
+    found = {f"output {i}" if i else "output": x for i, x in enumerate(_outputs(op, returned))}
     found |= {name: values[name] for name in op.mutates if values[name] is not None}
     return {name: _fetched(tensor) for name, tensor in found.items()}
 

@@ -32,6 +32,7 @@ class Suite:
     def __init__(self, place: Place, checks: Collection[str]) -> None:
         self.place, self.checks, self.backend = place, checks, get_backend(place)
         self.stored = self.backend.stores(get_runtime(place))
+        self._latest: dict[Op, dict[DataType, Variants]] = {}
         _validate_declarations(self.backend)
 
     def names(self, ops: Collection[str], dtypes: Collection[str]) -> list[str]:
@@ -45,11 +46,8 @@ class Suite:
             for op in OPS.values()
             for dtype in self.stored
             if (not ops or op.name in ops) and (not dtypes or dtype.name in dtypes)
-            if self._takes(op, dtype)
+            if any(Variants(self.place, op, dtype).accepted_samples())
         ]
-
-    def _takes(self, op: Op, dtype: DataType) -> bool:
-        return any(Variants(self.place, op, dtype).accepted_samples())
 
     def run(self, name: str, announce: Announce) -> Result:
         result, start = Result(name, "passed"), time.perf_counter()
@@ -101,9 +99,7 @@ class Suite:
             yield case.label, case.script(self.place, op), partial(self._run_case, op, case)
 
     def _cases(self, op: Op, dtype: DataType, routes: Counter[str]) -> Iterator[Case]:
-        candidates = [d for d in (*_THOROUGH_FIRST, *self.stored) if d in self.stored]
-        thorough = next(d for d in candidates if self._takes(op, d))
-        variants = Variants(self.place, op, dtype, dtype is thorough)
+        variants = self._variants(op)[dtype]
         if "samples" in self.checks:
             yield from (Case(label, [arguments]) for label, arguments in variants.samples.items())
         if set(routes) == {"fallback"}:
@@ -111,6 +107,20 @@ class Suite:
         yield from variants.cases(
             {"hazards"} & {*self.checks} if variants.promotes else self.checks
         )
+
+    def _variants(self, op: Op) -> dict[DataType, Variants]:
+        """Each of the op's kernels, and its decomposition, is tried thoroughly in one dtype."""
+        if op not in self._latest:
+            dtypes = [
+                d for d in dict.fromkeys([*_THOROUGH_FIRST, *self.stored]) if d in self.stored
+            ]
+            self._latest = {op: {dtype: Variants(self.place, op, dtype) for dtype in dtypes}}
+            tried: set[object] = set()
+            for variants in self._latest[op].values():
+                ways = {choice.kernel or choice.route for choice in variants.choices.values()}
+                variants.thorough = not ways <= tried and not variants.promotes
+                tried |= ways if variants.thorough else set()
+        return self._latest[op]
 
     def _run_case(self, op: Op, case: Case) -> Route | None:
         try:

@@ -14,6 +14,7 @@ from phisdk.core.place import CPU, Place
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import get_backend, get_runtime
 from phisdk.dispatch.op import Op
+from phisdk.dispatch.selection import Choice, select
 from phisdk.testing.calls import Arguments, context_of, givens, mapped
 from phisdk.testing.cases import Case, arguments_of
 from phisdk.testing.given import Given
@@ -24,17 +25,17 @@ _FLOATS = (0, -0.0, 1, -1, 0.5, -2.5, 2, 1e-3, 12, -12, 100, -100, math.inf, -ma
 _INTEGERS = (1, -1, 2, -2, 3, -7, 7, 100, 2**24 + 1, -(2**24) - 1, 2**53 + 1, -(2**53) - 1)
 _TAILS = (257, 1, 64, 4099)
 _BATCH = 65_537
-_MOST_ELEMENTS = 300_000
+_MOST_ELEMENTS = 75_000
 
 
 class Variants:
     """The cases for one op in one dtype.
 
-    With `thorough`, every sample is varied in every way. Otherwise only the richest is.
+    Once `thorough` is set, every sample is varied in every way. Otherwise only the richest is.
     """
 
-    def __init__(self, place: Place, op: Op, dtype: DataType, thorough: bool = False) -> None:
-        self.place, self.op, self.dtype, self.thorough = place, op, dtype, thorough
+    def __init__(self, place: Place, op: Op, dtype: DataType) -> None:
+        self.place, self.op, self.dtype, self.thorough = place, op, dtype, False
         self.stored = get_backend(place).stores(get_runtime(place))
 
     def context(self, arguments: Arguments) -> KernelContext | None:
@@ -60,10 +61,18 @@ class Variants:
         return dict(self.accepted_samples())
 
     @cached_property
+    def choices(self) -> dict[str, Choice]:
+        return {
+            label: select(context_of(self.op, arguments, self.place))
+            for label, arguments in self.samples.items()
+        }
+
+    @cached_property
     def varied(self) -> dict[str, Arguments]:
-        def richness(label: str) -> tuple[int, int]:
-            found = givens(self.samples[label])
-            return len(found), sum(size > 1 for given in found for size in given.shape)
+        def richness(label: str) -> tuple[int, ...]:
+            found, route = givens(self.samples[label]), self.choices[label].route
+            sizes = sum(size > 1 for given in found for size in given.shape)
+            return route != "fallback", route != "decomposition", len(found), sizes
 
         labels = self.samples if self.thorough else [max(self.samples, key=richness)]
         return {label: self.samples[label] for label in labels}
@@ -125,9 +134,9 @@ class Variants:
         # At a size that no other case has, this is the kernel's very first call.
         fresh = _resized(arguments, -1, 41)
         ctx, (name, first) = self.context(fresh), next(iter(fresh.items()))
-        if self.op.pointwise and ctx and isinstance(first, Given):
-            if (first.shape, first.dtype) == (ctx.outputs[0].shape, ctx.outputs[0].dtype):
-                yield Case("in place", [{**fresh, "out": name}])
+        fits = ctx and isinstance(first, Given) and first.meta(self.place) is ctx.outputs[0]
+        if self.op.pointwise and fits:
+            yield Case("in place", [{**fresh, "out": name}])
 
     def _empty(self, arguments: Arguments) -> Iterator[Case]:
         for dim in (-1, 0) if self.thorough else (-1,):
@@ -137,7 +146,7 @@ class Variants:
         sizes = [(-1, size) for size in _TAILS] + [(0, 130)]
         for dim, size in sizes if self.thorough else sizes[:1]:
             resized = _resized(arguments, dim, size)
-            if _elements(resized) <= _MOST_ELEMENTS // 4:
+            if _elements(resized) <= _MOST_ELEMENTS:
                 yield Case(f"dimension {dim} of {size}", [resized])
         if self.op.rows and self.dtype.kind < Kind.COMPLEX:
             # Padding with zeros shows only when every real element is on one side of it.
@@ -145,13 +154,23 @@ class Variants:
                 yield Case(label, [_with_first(_resized(arguments, -1, 20), low=low, high=high)])
 
     def _limits(self) -> Iterator[Case]:
+        """The sample of highest rank, with a huge first dimension and tiny others."""
         if self.op.pointwise and not self.op.primitive:
             return
-        batches = {label: _resized(each, 0, _BATCH) for label, each in self.samples.items()}
-        batches = {label: each for label, each in batches.items() if _batched(each)}
-        for label in sorted(batches, key=lambda label: _elements(batches[label]))[:1]:
-            if _elements(batches[label]) <= 5 * _MOST_ELEMENTS:
-                yield Case(f"{label}, batch of {_BATCH}", [batches[label]], may_refuse=True)
+        by_rank = {}
+        for label, sample in self.samples.items():
+            batch = _resized(sample, 0, _BATCH)
+            rank = len(givens(batch)[0].shape) if givens(batch) else 0
+            for dim in range(1, rank):
+                smaller = _resized(batch, dim, 2)
+                batch = smaller if self.context(smaller) else batch
+            ctx = self.context(batch)
+            if ctx and rank > 1 and not (self.op.rows and 0 in self.op.rows(ctx)):
+                sizes = [_elements(batch), *(meta.numel for meta in ctx.outputs)]
+                if max(sizes) <= 32 * _BATCH and self.choices[label].route != "fallback":
+                    by_rank[rank] = Case(f"{label}, batch of {_BATCH}", [batch], may_refuse=True)
+        if by_rank:
+            yield by_rank[max(by_rank)]
 
     def _special(self, arguments: Arguments) -> Iterator[Case]:
         ctx, found = self.context(arguments), givens(arguments)
@@ -168,17 +187,17 @@ class Variants:
                 return Given((len(values), *[1] * next(ranks)), dtype=self.dtype, values=values)
 
             yield Case("special values", [mapped(arguments, spread)])
-        elif not self.op.pointwise and found[0].dtype is self.dtype and not self.dtype.is_float:
-            yield Case("large values", [_with_first(arguments, values=values[:13])])
-        if not self.op.pointwise and self.dtype.is_float and found[0].dtype is self.dtype:
-            if math.prod(found[0].shape) > 1:
-                yield Case("NaN", [_with_first(arguments, nan_at=1)])
+        elif self.op.pointwise or found[0].dtype is not self.dtype:
+            return
+        elif self.dtype.is_integer:
+            yield Case("large values", [_with_first(arguments, values=values)])
+        elif math.prod(found[0].shape) > 1:
+            yield Case("NaN", [_with_first(arguments, nan_at=1)])
 
     def _mixed(self, arguments: Arguments) -> Iterator[Case]:
         tested = [given for given in givens(arguments) if given.dtype is self.dtype]
         if len(tested) > 1 and self.op.pointwise:
             other = DataType.int32 if self.dtype.is_float else DataType.float32
-            other = other if self.dtype.kind < Kind.COMPLEX else DataType.float32
             changed = mapped(arguments, lambda g: replace(g, dtype=other) if g is tested[1] else g)
             yield Case(f"with {other}", [changed])
             number = mapped(arguments, lambda given: 1.1 if given is tested[1] else given)
@@ -217,10 +236,6 @@ def _special_values(dtype: DataType) -> tuple[Any, ...]:
 
 def _elements(arguments: Arguments) -> int:
     return sum(math.prod(given.shape) for given in givens(arguments))
-
-
-def _batched(arguments: Arguments) -> bool:
-    return any(given.shape[:1] == (_BATCH,) and given.shape[1:] for given in givens(arguments))
 
 
 def _with_first(arguments: Arguments, **changes: Any) -> Arguments:

@@ -9,8 +9,8 @@ from typing import Any
 from phisdk.core.errors import DTypeError
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.op import Op
-from phisdk.dispatch.selection import bind, select
-from phisdk.dispatch.tracing import placeholder, tracing
+from phisdk.dispatch.selection import select, trace_function
+from phisdk.dispatch.tracing import tracing
 
 
 @dataclass
@@ -53,10 +53,8 @@ def leaves(ctx: KernelContext) -> list[KernelContext] | None:
 
 def _calls_of(ctx: KernelContext, function: Callable[..., Any]) -> list[KernelContext]:
     found: list[KernelContext] = []
-    here = {slot: meta.at(ctx.place) for slot, meta in ctx.tensors.items()}
-    values = [placeholder(here.get(slot, meta)) for slot, meta in enumerate(ctx.inputs)]
     with tracing(lambda leaf, *_: found.append(leaf)):
-        bind(ctx, function)(values)
+        trace_function(ctx, function)
     return found
 
 

@@ -101,10 +101,11 @@ class Numerics(Observer):
                 tolerance = self._tolerance or tolerance_for(table, [ctx.op.name], dtype)
                 if found := difference(got, want, tolerance, scale_of(ctx.op, inputs, want)):
                     yield found
-        for slot, param, _ in () if ctx.has_out or ctx.mutated else ctx.slots():
-            if slot in ctx.tensors:
-                if move(event.inputs[slot], HOST).array.tobytes() != copies[slot].array.tobytes():
-                    yield f"it changed {param.name}, which it should only read"
+        if ctx.has_out or ctx.mutated:
+            return  # An input may share the memory that was written.
+        for slot, name in ((i, param.name) for i, param, _ in ctx.slots() if i in ctx.tensors):
+            if move(event.inputs[slot], HOST).array.tobytes() != copies[slot].array.tobytes():
+                yield f"it changed {name}, which it should only read"
 
     def _describe(
         self, ctx: KernelContext, found: str, values: list[Any], copies: list[Any]

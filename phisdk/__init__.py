@@ -25,7 +25,7 @@ from phisdk.dispatch.places import empty_cache, get_device, memory_stats, synchr
 from phisdk.dispatch.prepare_data import prepare_data
 from phisdk.dispatch.support import kernels
 from phisdk.dispatch.trace import trace
-from phisdk.ops.creation import from_dlpack, from_numpy, tensor
+from phisdk.ops import from_dlpack, from_numpy, tensor
 
 __all__ = [
     "Backend", "DataLayout", "DataType", "Event", "FallbackWarning", "KernelContext", "KernelKey",

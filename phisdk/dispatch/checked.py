@@ -26,6 +26,7 @@ def checked(function: Callable[..., Any]) -> Callable[..., Any]:
         except (ValueError, LookupError, ArithmeticError) as error:
             raise InvalidArgumentError(f"{function.__name__}: {error}") from error
 
+    call.__module__ = "phisdk.ops"
     return call
 
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from phisdk.core.dtype import DataType, Kind
+from phisdk.core.dtype import FLOAT8, DataType, Kind
 from phisdk.core.errors import DTypeError, InvalidArgumentError
 from phisdk.core.meta import TensorMeta, result_type
 from phisdk.core.shapes import (
@@ -46,6 +46,12 @@ def require_kind(dtype: DataType, kinds: Sequence[Kind], what: str = "its input"
     if dtype.kind not in kinds:
         wanted = " or ".join(kind.name.lower() for kind in kinds)
         raise DTypeError(f"{what} must be {wanted}, not {dtype}")
+    return dtype
+
+
+def refuse_float8(dtype: DataType) -> DataType:
+    if dtype in FLOAT8:
+        raise DTypeError(f"it does not compute in {dtype}; cast to a wider float first")
     return dtype
 
 

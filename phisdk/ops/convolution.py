@@ -14,7 +14,7 @@ from phisdk.dispatch.entry import OpFunction, op
 from phisdk.dispatch.op import Result
 from phisdk.dispatch.params import Input, Ints
 from phisdk.dispatch.samples import Data, Sample
-from phisdk.ops._declare import NUMERIC, per_dim, require, require_kind
+from phisdk.ops._declare import NUMERIC, per_dim, refuse_float8, require, require_kind
 from phisdk.ops._windows import Window, image_strides
 from phisdk.ops.arithmetic import add
 from phisdk.ops.products import matmul
@@ -40,7 +40,7 @@ def _window(rank: int, x: Input, weight: Shape, channels: int, **attrs: Any) -> 
 def _result(shape: Shape, x: Input, weight: Input, bias: Input | None = None) -> Result:
     require(not bias or bias.shape == shape[1:2], f"expected {shape[1]} biases, not {bias}")
     dtype = require_kind(result_type(filter(None, [x, weight, bias])), NUMERIC)
-    return Result(shape, dtype, image_strides(shape, x.ndim - 2, x, weight))
+    return Result(shape, refuse_float8(dtype), image_strides(shape, x.ndim - 2, x, weight))
 
 
 def _spelled_out(function: OpFunction, rank: int) -> OpFunction:

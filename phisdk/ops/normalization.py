@@ -13,7 +13,7 @@ from phisdk.dispatch.op import Result
 from phisdk.dispatch.params import Dim, Input, Ints
 from phisdk.dispatch.samples import Data, Sample
 from phisdk.ops import scalar as s
-from phisdk.ops._declare import FLOAT, formula_op, require, require_kind
+from phisdk.ops._declare import FLOAT, formula_op, refuse_float8, require, require_kind
 from phisdk.ops.arithmetic import lerp
 from phisdk.ops.creation import copy_, zeros
 from phisdk.ops.fusion import fused
@@ -194,7 +194,7 @@ def _per_channel(x: Input, *parameters: Input | None) -> Result:
         require(meta.shape == x.shape[1:2], f"expected {x.shape[1]} channels, not {meta}")
         require_kind(meta.dtype, FLOAT, "a weight or statistic")
     require_kind(x.dtype, FLOAT)
-    key = result_type([x, *filter(None, parameters)])
+    key = refuse_float8(result_type([x, *filter(None, parameters)]))
     return Result(x.shape, x.dtype, x.like().strides, key)
 
 

@@ -10,10 +10,12 @@ from phisdk.core.dtype import DataType, Kind
 from phisdk.core.locks import fork_safe_lock
 from phisdk.core.place import Place
 from phisdk.core.tensor import Tensor
+from phisdk.dispatch.config import MODE
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.op import Result
 from phisdk.dispatch.params import Ints, Scalar
 from phisdk.dispatch.samples import TESTED, Sample
+from phisdk.dispatch.tracing import TRACER
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import FLOAT, REAL, formula_op, require, require_kind
 from phisdk.ops.creation import empty
@@ -41,6 +43,9 @@ class Generator:
 
     def take(self, count: int) -> tuple[int, int]:
         """Reserve `count` numbers, and return the seed and the position of the first."""
+        # A recorded program must draw afresh on each run.
+        if MODE.get().tracing and (draw := getattr(TRACER.get(), "draw", None)):
+            return draw(self, count)
         with self._lock:
             self.offset += count
             return self.seed, self.offset - count

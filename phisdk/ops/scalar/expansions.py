@@ -84,14 +84,17 @@ def _atan2(y: Expr, x: Expr) -> Expr:
 
 
 def _sinh(x: Expr) -> Expr:
+    if x.dtype.is_complex:
+        return 0.5 * (s.exp(x) - s.exp(-x))
     less_one, half = s.expm1(abs(x)), s.exp(0.5 * abs(x))
     small = 0.5 * (less_one + less_one / (less_one + 1))
     return _signed(where(abs(x) < 20, small, 0.5 * half * half), x)
 
 
 def _cosh(x: Expr) -> Expr:
-    half = s.exp(0.5 * abs(x))
-    return 0.5 * half * half + 0.5 / (half * half)
+    # In halves, since exp(x) overflows a little before the result does.
+    up, down = s.exp(0.5 * x), s.exp(-0.5 * x)
+    return 0.5 * up * up + 0.5 * down * down
 
 
 def _asinh(x: Expr) -> Expr:

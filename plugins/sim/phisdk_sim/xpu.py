@@ -40,7 +40,7 @@ FILTER_BLOCKS = BlockedFormat("Ohwi16o", _pack, _unpack)
 
 def _reference(ctx: KernelContext) -> Launch:
     cpu = phisdk_cpu.backend
-    kernels = cpu.kernels(ctx.op) + cpu.kernels(None)
+    kernels = cpu.kernels(ctx.op) + (cpu.kernels(None) if ctx.formula else [])
     strided = (k for k in kernels if k.layout is DataLayout.ANY and ctx.dtype in k.dtypes)
     return next(kernel for kernel in strided if not kernel.objection(ctx)).build(ctx)
 

@@ -1,0 +1,143 @@
+"""Run PyTorch's op database on a place, and compare every sample with the CPU.
+
+It needs a process of its own, since importing the database freezes `torch.backends`.
+The exit status is 0 if no entry crashes, every entry that is not right is listed in
+op_db_exceptions.toml, and float32 meets its targets.
+"""
+
+import argparse
+import fnmatch
+import multiprocessing
+import sys
+import tomllib
+import traceback
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from support import op_db_checks as checks
+
+import phisdk
+import phisdk.torch
+
+SUITES = [
+    *(f"{dtype}:values" for dtype in ("float32", "int64", "bool", "float16", "bfloat16")),
+    *(f"float32:{mode}" for mode in ("gradients", "noncontiguous", "in-place", "out", "errors")),
+]
+RIGHT_SHARE, NATIVE_SHARE = 0.99, 0.75
+WORST_FIRST = ["crash", "wrong", "raises", "strides", "fallback", "native", "incomparable"]
+SECONDS_AN_ENTRY = 900
+EXCEPTIONS = tomllib.loads(Path(__file__).with_name("op_db_exceptions.toml").read_text())
+
+
+class Verdict(NamedTuple):
+    kind: str
+    detail: str = ""
+
+
+def judge_sample(entry, sample, mode, device):
+    try:
+        with phisdk.config(fallback="allow"), phisdk.trace() as trace:
+            checks.check(entry, sample, mode, device)
+    except checks.Incomparable as reason:
+        return Verdict("incomparable", str(reason))
+    except checks.Mismatch as mismatch:
+        return Verdict(mismatch.kind, f"{mismatch} for {sample.summary()}")
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(frame.filename).name}:{frame.lineno}"
+        return Verdict("raises", f"{error!r} at {where} for {sample.summary()}")
+    return Verdict("fallback", ", ".join(trace.fallbacks)) if trace.fallbacks else Verdict("native")
+
+
+def judge(entry, suite, options):
+    """The verdict on an entry is that on its worst sample."""
+    dtype, mode = suite.split(":")
+    device = phisdk.torch.device(options.place)
+    samples = checks.samples_of(entry, getattr(torch, dtype), mode, options.samples)
+    verdicts = [judge_sample(entry, sample, mode, device) for sample in samples]
+    return min(verdicts or [Verdict("incomparable")], key=lambda v: WORST_FIRST.index(v.kind))
+
+
+def work(entries, suite, options, pipe):
+    for entry in entries:
+        pipe.send(judge(entry, suite, options))
+
+
+def verdicts_of(entries, suite, options):
+    """A child does the work, and another takes over after a crash."""
+    context, done = multiprocessing.get_context("fork"), 0
+    while done < len(entries):
+        reader, writer = context.Pipe(duplex=False)
+        child = context.Process(target=work, args=(entries[done:], suite, options, writer))
+        child.start()
+        writer.close()
+        for entry in entries[done:]:
+            done += 1
+            try:
+                if not reader.poll(SECONDS_AN_ENTRY):
+                    raise EOFError
+                yield entry, reader.recv()
+            except EOFError:
+                child.kill()
+                child.join()
+                yield entry, Verdict("crash", f"exit status {child.exitcode}")
+                break
+        child.join()
+
+
+def excuse(name, suite, kind):
+    for listed in EXCEPTIONS["exception"]:
+        applies = any(fnmatch.fnmatchcase(suite, pattern) for pattern in listed["suites"])
+        if applies and kind == listed["verdict"] and name in listed["entries"]:
+            return listed["reason"]
+    return None
+
+
+def run_suite(entries, suite, options):
+    counts, holds = Counter(), True
+    for entry, (kind, detail) in verdicts_of(entries, suite, options):
+        counts[kind] += 1
+        if kind in ("crash", "wrong", "raises", "strides"):
+            reason = excuse(entry.full_name, suite, kind)
+            holds &= reason is not None
+            shown = (
+                f"listed: {reason}" if reason else f"NOT LISTED: {' '.join(detail.split())[:600]}"
+            )
+            print(f"{suite} {entry.full_name} {kind}, {shown}", flush=True)
+        elif kind == "fallback" and options.fallbacks:
+            print(f"{suite} {entry.full_name} falls back: {detail}", flush=True)
+    comparable = counts.total() - counts["incomparable"] or 1
+    right, native = counts["native"] + counts["fallback"] + counts["strides"], counts["native"]
+    tally = ", ".join(f"{counts[kind]} {kind}" for kind in reversed(WORST_FIRST))
+    print(
+        f"== {suite}: {right / comparable:.1%} right, {native / comparable:.1%} with no fallback ({tally})"
+    )
+    if suite == "float32:values" and not options.only:
+        holds &= right >= RIGHT_SHARE * comparable and native >= NATIVE_SHARE * comparable
+    sys.stdout.flush()
+    return holds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=SUITES, help=f"DTYPE:MODE, such as {SUITES}")
+    parser.add_argument("--place", default="sim")
+    parser.add_argument("--only", nargs="+", default=[], help="patterns for the entries' names")
+    parser.add_argument("--samples", type=int, default=0, help="at most this many for each entry")
+    parser.add_argument("--fallbacks", action="store_true", help="also list what falls back")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    patterns = options.only or ["*"]
+    entries = [e for e in op_db if any(fnmatch.fnmatchcase(e.full_name, p) for p in patterns)]
+    outcomes = [run_suite(entries, suite, options) for suite in options.suites]
+    return 0 if all(outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

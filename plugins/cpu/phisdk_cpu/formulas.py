@@ -73,7 +73,9 @@ def build(ctx: KernelContext) -> Launch:
         kept = [":" if d not in formula.axes else "None" for d in range(len(formula.shape))]
         target = f"out{i}" if meta.ndim == len(formula.shape) else f"out{i}[{', '.join(kept)}]"
         lines.append(f"{target}[...] = {names[node]}")
-    params = [f"out{i}" for i in range(len(ctx.outputs))] + [f"x{i}" for i in range(len(ctx.inputs))]
+    params = [f"out{i}" for i in range(len(ctx.outputs))] + [
+        f"x{i}" for i in range(len(ctx.inputs))
+    ]
     exec("\n    ".join([f"def run({', '.join(params)}):", *lines]), scope)
     run = scope["run"]
     return lambda *data: QUIET.copy().run(run, *data)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from phisdk.plugin import Backend, DataLayout, KernelContext, errors, ops
+from phisdk_cpu.convolution import conv2d
 
 
 @np.errstate(all="ignore")
@@ -60,3 +61,4 @@ def register(backend: Backend) -> None:
         backend.kernel(getattr(ops, strided.__name__), layout=DataLayout.ANY)(strided)
     backend.kernel(ops.cumsum)(cumsum)
     backend.kernel(ops.argsort)(argsort)
+    backend.kernel(ops.conv2d, layout=DataLayout.ANY, builds=True)(conv2d)

@@ -48,6 +48,8 @@ _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     "sqrt_rn": torch.sqrt,
 }
 
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
 _stock_atomic = InterpreterBuilder.create_atomic_rmw
 _stock_binary = InterpreterBuilder.binary_op
 _stock_reduce = ReduceScanOpInterface.apply
@@ -74,10 +76,11 @@ def _handle(values: Any, dtype: Any) -> Any:
 
 
 def _binary(builder: Any, lhs: Any, rhs: Any, op: Any) -> Any:
+    if op in _COMPARISONS:  # Triton gives these their operands' type, which a broadcast then keeps
+        return TensorHandle(op(_values(lhs), _values(rhs)), tl.int1)
     if lhs.dtype.scalar.name not in _ENCODED:
         return _stock_binary(builder, lhs, rhs, op)
-    result = op(_values(lhs), _values(rhs))
-    return _handle(result, tl.int1 if result.dtype == np.bool_ else lhs.dtype)
+    return _handle(op(_values(lhs), _values(rhs)), lhs.dtype)
 
 
 def _unary(builder: Any, arg: Any, op: Any) -> Any:

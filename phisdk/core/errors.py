@@ -1,8 +1,14 @@
 """The SDK's errors. Most are also a `RuntimeError`, which is what PyTorch raises for them."""
 
+from collections.abc import Collection
+from threading import Thread
+
 
 class PhiError(Exception):
     """Base of every error that phisdk raises."""
+
+    threads: Collection[Thread] = ()
+    """For an error in queued work, the threads that may have queued it. Each is told of it."""
 
 
 class InvalidArgumentError(PhiError, ValueError, RuntimeError):

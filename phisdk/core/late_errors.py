@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from threading import Thread, current_thread
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -24,8 +25,16 @@ class LateErrors:
         self._errors: list[tuple[type[PhiError], str]] = []
         self._lock = fork_safe_lock()
         self.handle = runtime.device.alloc(4)
-        self.armed = False
+        self._launchers: set[Thread] = set()
         self._clear()
+
+    @property
+    def armed(self) -> bool:
+        return bool(self._launchers)
+
+    @armed.setter
+    def armed(self, armed: Literal[True]) -> None:
+        self._launchers.add(current_thread())
 
     def code(self, error: type[PhiError], message: str) -> int:
         """The non-zero code for an error. Keep `message` free of sizes, so that codes are few."""
@@ -37,13 +46,16 @@ class LateErrors:
     def raise_pending(self) -> None:
         device, word = self._runtime.device, np.zeros(1, np.int32)
         with self._lock:
-            self.armed = False
+            launchers = self._launchers.copy()
+            self._launchers -= launchers
             device.read(self.handle, 0, word.view(np.uint8))
             device.synchronize()
             if word[0]:
                 self._clear()
-                error, message = self._errors[word[0] - 1]
-                raise error(f"{message} (on {self._runtime.place})")
+                kind, message = self._errors[word[0] - 1]
+                error = kind(f"{message} (on {self._runtime.place})")
+                error.threads = launchers | self._launchers
+                raise error
 
     def _clear(self) -> None:
         zero = np.zeros(4, np.uint8)

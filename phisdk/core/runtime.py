@@ -7,8 +7,9 @@ import contextlib
 import gc
 import os
 from collections.abc import Callable
+from threading import Thread, current_thread
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from phisdk.core.allocator import CachingAllocator, MemoryStats, block_size
 from phisdk.core.derived import DERIVED
@@ -39,6 +40,8 @@ class Runtime:
         self._in_flight: list[Bytes] = []
         self._in_flight_bytes = 0
         self._late: LateErrors | None = None
+        self._untold: WeakKeyDictionary[Thread, tuple[type[PhiError], str]] = WeakKeyDictionary()
+        self._waiting = fork_safe_lock()
         _OPEN.add(self)
 
     @property
@@ -135,14 +138,24 @@ class Runtime:
 
     def synchronize(self) -> None:
         """Wait for the queue, and raise any error that its work met."""
+        # Locked, so that no thread slips past an error that another has taken but not yet shared.
+        with self._waiting:
+            try:
+                self._wait()
+            except PhiError as error:
+                for thread in getattr(error.__cause__, "threads", ()):
+                    self._untold.setdefault(thread, (type(error), str(error)))
+                self._untold.pop(current_thread(), None)
+                raise
+            if self._untold and (untold := self._untold.pop(current_thread(), None)):
+                raise untold[0](untold[1])
+
+    def _wait(self) -> None:
         finishing = self._in_flight[:]
         self._guarded("queued work", self.device.synchronize)
         if finishing:
-            with self.partial_writes:
-                done = set(map(id, finishing))
-                count = sum(id(host) in done for host in self._in_flight[: len(finishing)])
-                del self._in_flight[:count]
-                self._in_flight_bytes = 0
+            del self._in_flight[: len(finishing)]
+            self._in_flight_bytes = 0
         if self._late and self._late.armed:
             self._guarded("queued work", self._late.raise_pending)
 

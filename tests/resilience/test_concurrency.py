@@ -24,13 +24,17 @@ def test_settings_and_traces_stay_in_their_thread():
     assert (trace.launches, trace.bytes_moved) == ({}, 0)
 
 
-def test_a_late_error_reaches_the_thread_that_caused_it():
-    x = ops.ones(2, "int64", "sim")
-    quotient = x // 0
+@pytest.mark.parametrize("any_place", ["sim", "opencl", "gpu_interp"], indirect=True)
+def test_no_thread_reads_the_result_of_a_late_error(any_place):
+    x = ops.ones(2, "int64", any_place)
+    quotient = x // (x - 1)
     with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(ZeroDivisionError):
+            pool.submit(quotient.numpy).result()
         assert pool.submit(lambda: (x + 1).tolist()).result() == [2, 2]
     with pytest.raises(ZeroDivisionError):
         quotient.numpy()
+    assert (x + 1).tolist() == [2, 2]
 
 
 def _in_child(place, results):

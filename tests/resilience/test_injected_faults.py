@@ -44,7 +44,10 @@ def test_one_failed_allocation_goes_unnoticed(device):
 def test_a_failed_kernel_names_its_op_kernel_and_device(device):
     x = ops.ones(3, place="flaky")
     before = allocated()
-    with device.inject("launch"), pytest.raises(errors.KernelError, match=r"exp \(kernel \w+\).*flaky:0"):
+    with (
+        device.inject("launch"),
+        pytest.raises(errors.KernelError, match=r"exp \(kernel \w+\).*flaky:0"),
+    ):
         ops.exp(x)
     assert (allocated(), x.tolist()) == (before, [1, 1, 1])
 
@@ -94,14 +97,17 @@ def test_ctrl_c_during_a_wait_loses_no_queued_work(device):
     assert ops.add_(x, 1).tolist() == [2, 2, 2]
 
 
+# Python reports, and then drops, an interrupt that lands in a finaliser.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_anywhere_in_a_first_call_leaves_the_sdk_usable(device):
     for line in range(1, 1500, 7):
         x, countdown = ops.ones(line, place="flaky"), iter(range(line, 0, -1))
         phisdk.synchronize("flaky")
 
         def interrupt(frame, event, argument, countdown=countdown):
-            # Python looks for signals on entering a function, and loses those in finalisers.
-            if next(countdown, None) == 1 and frame.f_code.co_name not in ("__del__", "remove"):
+            # Python looks for signals on entering a function.
+            finalising = frame.f_code.co_name in ("__del__", "release", "remove")
+            if next(countdown, None) == 1 and not finalising:
                 os.kill(os.getpid(), signal.SIGINT)
 
         try:

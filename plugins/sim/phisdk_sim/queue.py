@@ -17,7 +17,8 @@ DEPTH = 1024
 
 class Queue:
     def __init__(self) -> None:
-        self._work: deque[tuple[str, Callable[..., Any], Any]] = deque()
+        self._work: deque[tuple[str, Callable[..., Any], Any, threading.Thread]] = deque()
+        self._culprits: set[threading.Thread] = set()
         self._failure: tuple[str, Exception] | None = None
         self._lock = fork_safe_lock()
 
@@ -25,7 +26,7 @@ class Queue:
         return len(self._work)
 
     def submit(self, name: str, work: Callable[..., Any], *args: Any) -> None:
-        self._work.append((name, work, args))
+        self._work.append((name, work, args, threading.current_thread()))
         if len(self._work) >= DEPTH:
             self.drain()
 
@@ -36,20 +37,24 @@ class Queue:
                 return
             with _interrupt_deferred():
                 for _ in range(len(self._work)):
-                    name, work, args = self._work.popleft()
+                    name, work, args, thread = self._work.popleft()
                     try:
                         work(*args)
                     except Exception as error:
                         self._failure = self._failure or (name, error)
+                        self._culprits.add(thread)
 
     def wait(self) -> None:
         with self._lock:
             self.drain()
             failure, self._failure = self._failure, None
+            culprits, self._culprits = self._culprits, set()
         if failure:
             name, error = failure
             kind = type(error) if isinstance(error, errors.PhiError) else errors.KernelError
-            raise kind(f"{name}: {error}") from error
+            late = kind(f"{name}: {error}")
+            late.threads = culprits
+            raise late from error
 
 
 @contextmanager

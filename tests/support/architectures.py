@@ -13,14 +13,14 @@ _ENCODER = {
 }
 
 
-def _text():
+def text():
     tokens = torch.randint(3, VOCABULARY, (2, 7))
     mask = torch.ones_like(tokens)
     mask[1, :2] = 0
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.flip(0)}
 
 
-def _image():
+def image():
     return {"pixel_values": torch.randn(3, 3, 32, 32), "labels": torch.tensor([0, 4, 2])}
 
 
@@ -32,25 +32,25 @@ _FAMILIES = {
     "gpt2": (
         "GPT2LMHeadModel",
         {**_TEXT, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
-        _text,
+        text,
     ),
-    "bert": ("BertForMaskedLM", {**_TEXT, **_ENCODER, "max_position_embeddings": 64}, _text),
-    "llama": ("LlamaForCausalLM", {**_TEXT, **_ENCODER, "num_key_value_heads": 2}, _text),
+    "bert": ("BertForMaskedLM", {**_TEXT, **_ENCODER, "max_position_embeddings": 64}, text),
+    "llama": ("LlamaForCausalLM", {**_TEXT, **_ENCODER, "num_key_value_heads": 2}, text),
     "t5": (
         "T5ForConditionalGeneration",
         {**_TEXT, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
         | {"decoder_start_token_id": 0},
-        _text,
+        text,
     ),
     "vit": (
         "ViTForImageClassification",
         {**_ENCODER, "image_size": 32, "patch_size": 8, "num_labels": 5},
-        _image,
+        image,
     ),
     "resnet": (
         "ResNetForImageClassification",
         {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1], "num_labels": 5},
-        _image,
+        image,
     ),
     "whisper": (
         "WhisperForConditionalGeneration",
@@ -74,4 +74,4 @@ def build(family, **overrides):
 
 
 def moved(inputs, device):
-    return {name: value.to(device) for name, value in inputs.items()}
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}

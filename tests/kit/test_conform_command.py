@@ -36,6 +36,7 @@ def complain_and_exit(out, x):
 kernel(ops.relu, lambda out, x: print("chatter") or np.maximum(x, 0, out=out))
 kernel(ops.exp, lambda out, x: np.multiply(np.exp(x), 1.001, out=out))
 kernel(ops.tanh, lambda out, x: np.multiply(np.tanh(x), 1.001, out=out))
+kernel(ops.copy, np.copyto)
 kernel(ops.log, lambda out, x: out.fill(7))
 kernel(ops.neg, lambda out, x: ctypes.string_at(0))
 kernel(ops.abs, complain_and_exit)
@@ -122,7 +123,7 @@ def test_a_hang_is_a_result():
         ("future", ["plugin API 99", "has API 1"]),
         ("misspelt", ["matmull", "did you mean matmul"]),
         ("sim:7", ["there is no sim:7"]),
-        ("sim --ops ad", ["did you mean add"]),
+        ("sim --ops sofmax", ["did you mean softmax"]),
         ("sim --dtypes float31", ["unknown dtype"]),
         ("sim --checks speed", ["no check 'speed'"]),
         ("sim --timeout nan", ["timeout"]),

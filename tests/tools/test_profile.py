@@ -120,7 +120,7 @@ def test_missing_kernels_are_ranked_by_their_cost(register, clock):
         ("exp", "fallback", 1, 2 * X[0].nbytes, 0),
         ("square", "decomposed", 1, 0, 1),
     ]
-    assert (found[0].primitives, found[1].primitives) == (["maximum"], [])
+    assert (found[0].primitives, found[1].primitives) == (["copy", "maximum"], [])
 
 
 def test_each_suggested_signature_takes_every_option():

@@ -22,7 +22,6 @@ from phisdk.torch import (
     module,
     recurrent,
     storage_methods,
-    training,
 )
 from phisdk.torch._private import AUTOCAST_KEY, AUTOGRAD_KEY, DEVICE_KEY, Overload
 from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
@@ -103,9 +102,8 @@ def _routes() -> dict[Overload, Route]:
         reachable = op in KEEP_WHOLE or op.name() not in implicit
         return reachable and not signature(op).is_view and op not in written_here
 
-    decompositions = DECOMPOSITIONS | training.DECOMPOSITIONS
-    listed = filter(reaches_device, LOWERINGS | decompositions)
-    routes = {op: Route(op, LOWERINGS.get(op), decompositions.get(op)) for op in listed}
+    listed = filter(reaches_device, LOWERINGS | DECOMPOSITIONS)
+    routes = {op: Route(op, LOWERINGS.get(op), DECOMPOSITIONS.get(op)) for op in listed}
     for op, functional in list(routes.items()):
         for kind, other in other_forms(op):
             if other not in LOWERINGS and reaches_device(other):

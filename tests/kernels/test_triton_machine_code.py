@@ -107,7 +107,7 @@ def rows(machine, dtype):
             "softmax backward": kernels.plan_softmax_backward(machine, x, x, x, log=True),
             "norm": kernels.plan_norm(machine, x, x, w, w, x, x, stat, stat, eps=1e-5),
             "norm backward": kernels.plan_norm_backward(machine, x, w, w, x, x, w, stat, stat, x),
-            "loss": kernels.plan_cross_entropy(machine, stat, stat, stat, fault, x, target),
+            "loss": kernels.plan_cross_entropy(machine, stat, stat, stat, x, target, fault),
             "loss backward": kernels.plan_cross_entropy_backward(
                 machine, x, stat, stat, stat, x, target, smoothing=0.1
             ),

@@ -1,7 +1,8 @@
 """One AdamW step for any number of tensors, in one launch.
 
 The tensors are found through an int64 table in device memory: where each starts if all were laid
-end to end, then the addresses of the parameters, gradients, first and second moments.
+end to end, then the addresses of the parameters, gradients, first and second moments and,
+where each tensor counts its own steps, of that float32 count.
 """
 
 import itertools
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from .indexing import find_segment, slot_count
 from .launch import Buffer, Call, Machine, Plan, Scalar, Spec, Varying, cached_plan
@@ -44,12 +46,24 @@ def _update(pointers, index, inside, factors):
 
 @triton.jit
 def adamw_step(
-    table, count, factors,
-    DTYPE: tl.constexpr, STATE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
+    table, count, settings, DTYPE: tl.constexpr, STATE: tl.constexpr, ALIGNED: tl.constexpr,
+    COUNTED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     tensor, tile = find_segment(tl.program_id(0), table, count, 1, BLOCK)
     size = tl.load(table + tensor + 1) - tl.load(table + tensor)
-    entry = table + count + 1 + 4 * tensor
+    entry = table + count + 1 + (5 if COUNTED else 4) * tensor
+    step, lr, shrink, log_beta1, log_beta2, eps = settings
+    if COUNTED:
+        step = tl.load(_pointer(entry + 4, tl.float32, False))
+    # 1 - beta ** step, from logarithms: float32 holds too few digits of a beta near 1.
+    factors = (
+        shrink,
+        -libdevice.expm1(log_beta1),
+        -libdevice.expm1(log_beta2),
+        lr / -libdevice.expm1(step * log_beta1),
+        tl.rsqrt(-libdevice.expm1(step * log_beta2)),
+        eps,
+    )
     pointers = (
         _pointer(entry, DTYPE, ALIGNED),
         _pointer(entry + 1, DTYPE, ALIGNED),
@@ -64,7 +78,7 @@ def adamw_step(
 
 
 def adamw_table(sizes: Sequence[int], addresses: Sequence[int]) -> torch.Tensor:
-    """On the host. `addresses` has four for each tensor."""
+    """On the host. `addresses` has four for each tensor, or five with the steps."""
     return torch.tensor([0, *itertools.accumulate(sizes), *addresses], dtype=torch.int64)
 
 
@@ -77,9 +91,8 @@ def adamw_factors(
             "AdamW needs step >= 1, betas in [0, 1) and no negative setting; got "
             f"step={step}, lr={lr}, betas={betas}, eps={eps}, weight_decay={weight_decay}"
         )
-    first, second = (1.0 - beta**step for beta in betas)
-    mixes = 1.0 - betas[0], 1.0 - betas[1]
-    return 1.0 - lr * weight_decay, *mixes, lr / first, 1 / math.sqrt(second), float(eps)
+    logs = (math.log(beta) if beta else -math.inf for beta in betas)
+    return float(step), float(lr), 1.0 - lr * weight_decay, *logs, float(eps)
 
 
 @cached_plan
@@ -91,16 +104,18 @@ def plan_adamw(
     state: torch.dtype,
     *,
     aligned: bool,
+    counted: bool = False,
 ) -> Plan:
     """`run(table, *adamw_factors(...))` for `count` dense tensors of `numel` elements in all.
 
     Moments have the dtype `state`. `aligned` promises that every address is a multiple of 16.
+    With `counted`, the table has each tensor's step, and the step among the factors is ignored.
     """
     require_floats(parameters=Spec.dense((), dtype), moments=Spec.dense((), state))
     table, factors = Buffer(torch.int64), tuple(Scalar(torch.float32) for _ in range(6))
     block, warps = (2**14, 4) if machine.wants_large_tiles else (4096, 16)
     call = Call(
         adamw_step, slot_count(numel, count, block), table, Varying(count), factors,
-        _TYPES[dtype], _TYPES[state], aligned, block, num_warps=warps,
+        _TYPES[dtype], _TYPES[state], aligned, counted, block, num_warps=warps,
     )  # fmt: skip
     return Plan(machine, (table, *factors), [call])

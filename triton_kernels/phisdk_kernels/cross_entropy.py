@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import Buffer, Call, Machine, Plan, Spec, cached_plan
+from .launch import Buffer, Call, Machine, Plan, Spec, Varying, cached_plan
 from .launch.spec import ceil_div, require_dense, require_floats
 from .rows import (
     Rows,
@@ -26,7 +26,7 @@ _STREAMING = RowTiling(1, 4096, 8, False)
 
 @triton.jit
 def cross_entropy_forward(
-    loss, peaks, totals, fault, x, targets, shape, ignored, smoothing,
+    loss, peaks, totals, fault, code, x, targets, shape, ignored, smoothing,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     span = row_span(shape, tl.program_id(0), ROWS)
@@ -46,9 +46,9 @@ def cross_entropy_forward(
     bad = (target != ignored) & ((target < 0) | (target >= shape[2]))
     result = tl.where(target == ignored, 0.0, (peak - chosen) + tl.log(total))
     store_per_row(loss, span, tl.where(bad, float("nan"), result))
-    store_per_row(peaks, span, peak)
+    store_per_row(peaks, span, tl.where(total != total, total, peak))  # tl.max may drop a NaN
     store_per_row(totals, span, total)
-    tl.store(fault + tl.zeros((ROWS, 1), tl.int32), 1, bad & (span[1] < span[2])[:, None])
+    tl.store(fault + tl.zeros((ROWS, 1), tl.int32), code, bad & (span[1] < span[2])[:, None])
 
 
 @triton.jit
@@ -89,17 +89,18 @@ def plan_cross_entropy(
     loss: Spec,
     peak: Spec | None,
     total: Spec | None,
-    fault: Spec,
     logits: Spec,
     target: Spec,
+    fault: Spec,
     *,
     dim: int = -1,
     ignore_index: int = -100,
     smoothing: float = 0.0,
+    code: int = 1,
 ) -> Plan:
-    """`run(loss, peak, total, fault, logits, target)`; backward needs float32 `peak` and `total`.
+    """`run(loss, peak, total, logits, target, fault)`; backward needs float32 `peak` and `total`.
 
-    A target out of range makes its loss NaN and sets `fault`, one integer that nothing clears.
+    A target out of range makes its loss NaN and stores `code` in `fault`, one integer.
     """
     require_floats(loss=loss, peak=peak, total=total, logits=logits)
     require_dense(1, fault=fault)
@@ -108,10 +109,10 @@ def plan_cross_entropy(
     results = [Buffer.of(spec) for spec in (loss, peak, total, fault)]
     tiling, targets = _tiling(machine, rows), Buffer.of(target)
     call = Call(
-        cross_entropy_forward, rows.tiles(tiling), *results, targets=targets, ignored=ignore_index,
-        smoothing=float(smoothing) or None, **rows.arguments(tiling),
+        cross_entropy_forward, rows.tiles(tiling), *results, Varying(code), targets=targets,
+        ignored=ignore_index, smoothing=float(smoothing) or None, **rows.arguments(tiling),
     )  # fmt: skip
-    return Plan(machine, (*results, rows.buffers["x"], targets), [call])
+    return Plan(machine, (*results[:3], rows.buffers["x"], targets, results[3]), [call])
 
 
 @cached_plan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from phisdk.plugin import REALS, Backend, hookimpl
+from phisdk.plugin import ALL_DTYPES, Backend, hookimpl
 from phisdk_gpu.device import GpuDevice, InterpretedDevice, TritonDevice
 
 
@@ -13,7 +13,7 @@ def _load(backend: Backend) -> None:
 
 
 def make_backend(name: str, device: type[TritonDevice]) -> Backend:
-    return Backend(name, device, api=1, dtypes=REALS, load=_load)
+    return Backend(name, device, api=1, dtypes=ALL_DTYPES, load=_load)
 
 
 gpu = make_backend("gpu", GpuDevice)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from phisdk.plugin import DataType, KernelContext
+import torch
+
+from phisdk.plugin import DataType, KernelContext, Launch
 from phisdk_gpu.binding import spec
-from phisdk_gpu.products import Product
+from phisdk_gpu.products import Product, following_tf32
 from phisdk_kernels import WIDEST_HEAD, Plan, Spec, plan_attention, plan_attention_backward
 
 
@@ -39,6 +41,28 @@ def _backward(ctx: KernelContext, tf32: bool) -> Plan:
     return plan_attention_backward(
         ctx.device.machine, dq, dk, dv, None, dout, out, query, key, value, **_options(ctx, tf32)
     )
+
+
+def ragged_heads_fit_a_tile(ctx: KernelContext) -> bool:
+    return max(meta.shape[-1] for meta in ctx.inputs) <= WIDEST_HEAD
+
+
+def ragged(ctx: KernelContext) -> Launch:
+    machine, attrs = ctx.device.machine, ctx.attrs
+    offsets = [
+        torch.tensor(attrs[name], device=machine.device)
+        for name in ("query_offsets", "key_offsets")
+    ]
+    by_head = [spec(meta).permute(1, 0, 2) for meta in (*ctx.outputs, *ctx.inputs)]
+
+    def launch(tf32: bool) -> Launch:
+        run = plan_attention(
+            machine, *by_head, None, *map(Spec.of, offsets),
+            causal=attrs["is_causal"], scale=attrs["scale"], tf32=tf32,
+        ).run  # fmt: skip
+        return lambda *tensors: run(*tensors, None, *offsets)
+
+    return following_tf32(ctx, launch)
 
 
 FORWARD = Product(_forward, positions=(*range(5), None, None))

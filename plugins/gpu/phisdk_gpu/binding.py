@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, overload
 
@@ -34,6 +34,18 @@ def bind(
     late = ctx.runtime.late_errors if faults else None
     factory = _factory(len(metas), tuple(arguments), faults)
     return factory(plan.run, late, late and late.handle.data_ptr())
+
+
+def bind_planner(
+    ctx: KernelContext,
+    planner: Callable[..., Plan],
+    positions: Sequence[int | None],
+    **options: Any,
+) -> Launch:
+    """For a planner that takes a spec for each of the values at `positions`."""
+    metas = (*ctx.outputs, *ctx.inputs)
+    specs = [None if at is None else spec(metas[at]) for at in positions]
+    return bind(ctx, planner(ctx.device.machine, *specs, **options), positions)
 
 
 def _argument(position: int | None, meta: TensorMeta | None) -> str:

@@ -22,6 +22,17 @@ from phisdk_kernels import (
 )
 
 
+def following_tf32(
+    ctx: KernelContext, build: Callable[[bool], Launch], allowed: Callable[[], bool] = tf32_allowed
+) -> Launch:
+    """Plans outlive changes to torch's setting, so float32 asks at each launch."""
+    if ctx.dtype is not DataType.float32:
+        return build(False)
+    launch = cache(build)
+    launch(allowed())
+    return lambda *values: launch(allowed())(*values)
+
+
 class Product(NamedTuple):
     """A family of kernels that multiply on tensor cores."""
 
@@ -33,17 +44,9 @@ class Product(NamedTuple):
 
     def build(self, ctx: KernelContext) -> Launch:
         positions = self.positions or range(len(ctx.outputs) + len(ctx.inputs))
-
-        @cache
-        def launch(tf32: bool) -> Launch:
-            return bind(ctx, self.plan(ctx, tf32), positions)
-
-        if ctx.dtype is not DataType.float32:
-            return launch(False)
-        # Plans outlive changes to torch's setting, so float32 asks at each launch.
-        allowed = self.may_use_tf32
-        launch(allowed())
-        return lambda *values: launch(allowed())(*values)
+        return following_tf32(
+            ctx, lambda tf32: bind(ctx, self.plan(ctx, tf32), positions), self.may_use_tf32
+        )
 
     def prefers_vendor(self, ctx: KernelContext) -> bool:
         return self.plan(ctx, ctx.dtype is DataType.float32 and self.may_use_tf32()).prefers_vendor

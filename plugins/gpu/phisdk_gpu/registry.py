@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
-from phisdk.plugin import ANY, FLOATS, INTEGERS, Arg, Backend, DataLayout, ops
-from phisdk_gpu import attention, products, rows, sorting, vendor
+from phisdk.plugin import ALL_DTYPES, ANY, FLOATS, INTEGERS, REALS, Arg, Backend, DataLayout, ops
+from phisdk_gpu import attention, layers, products, rows, sorting, training, vendor
 from phisdk_gpu.collectives import Collectives
 from phisdk_gpu.generated import launch
 from phisdk_gpu.rows import KERNEL_FLOATS
@@ -15,6 +16,7 @@ def register(backend: Backend) -> None:
     _register_vendor(backend)
     _register_products(backend)
     _register_rows(backend)
+    _register_layers(backend)
     _register_generated(backend)
     backend.collectives(Collectives)
 
@@ -31,6 +33,9 @@ def _register_vendor(backend: Backend) -> None:
         name="torch_attention",
         supports=vendor.fused_attention_is_faster,
     )(vendor.attention)
+    kernel(ops.copy, name="torch_copy", dtypes=ALL_DTYPES, supports=vendor.has_a_rare_dtype)(
+        vendor.copy
+    )
 
 
 def _register_products(backend: Backend) -> None:
@@ -46,6 +51,14 @@ def _register_products(backend: Backend) -> None:
         (ops.attention_backward, "triton_attention_backward", attention.BACKWARD),
     ):
         kernel(op, name=name, supports=attention.heads_fit_a_tile)(family.build)
+    kernel(
+        ops.ragged_attention, name="triton_attention", supports=attention.ragged_heads_fit_a_tile
+    )(attention.ragged)
+
+
+def _any_dtypes(op: Any) -> dict[str, Arg]:
+    """For a kernel that converts as it loads and stores."""
+    return dict.fromkeys(["out", *(param.name for param in op.op.inputs)], Arg(dtype=ANY))
 
 
 def _register_rows(backend: Backend) -> None:
@@ -63,16 +76,40 @@ def _register_rows(backend: Backend) -> None:
                 name=f"triton_{build.__name__}",
                 dtypes=KERNEL_FLOATS,
                 layout=DataLayout.ANY,
-                args=dict.fromkeys(["out", *(x.name for x in op.op.inputs)], Arg(dtype=ANY)),
+                args=_any_dtypes(op),
                 supports=rows.has_dense_rows if is_norm else rows.holds_kernel_floats,
                 builds=True,
             )(build)
 
 
+def _register_layers(backend: Backend) -> None:
+    kernel = partial(backend.kernel, dtypes=KERNEL_FLOATS, builds=True)
+    for op, build, supports in (
+        (ops.rotary, layers.rotary, rows.holds_kernel_floats),
+        (ops.gated, layers.gated, layers.has_long_runs),
+        (ops.adamw_, training.adamw, training.can_be_flattened),
+    ):
+        name, args = f"triton_{build.__name__}", _any_dtypes(op)
+        kernel(op, name=name, layout=DataLayout.ANY, args=args, supports=supports)(build)
+    strided = {"logits": Arg(layout=ANY)}
+    kernel(ops.cross_entropy_rows, name="triton_cross_entropy", args=strided)(
+        training.cross_entropy
+    )
+    kernel(
+        ops.cross_entropy_backward,
+        name="triton_cross_entropy_backward",
+        args=strided,
+        supports=training.has_narrow_statistics,
+    )(training.cross_entropy_backward)
+
+
 def _register_generated(backend: Backend) -> None:
-    backend.formulas(name="triton_generated", supports=launch.has_real_numbers)(launch.build)
-    generated = partial(backend.kernel, name="triton_generated", layout=DataLayout.ANY, builds=True)
+    options: dict[str, Any] = {"name": "triton_generated", "dtypes": REALS}
+    backend.formulas(supports=launch.has_real_numbers, **options)(launch.build)
+    generated = partial(backend.kernel, layout=DataLayout.ANY, builds=True, **options)
     for op in (ops.gather, ops.index_select, ops.embedding, ops.cumsum, ops.cumprod):
         generated(op)(launch.build)
     generated(ops.scatter_, arg_for=launch.widen_for_atomics)(launch.build)
-    backend.kernel(ops.argsort, name="triton_merge_sort", builds=True)(sorting.argsort)
+    backend.kernel(ops.argsort, name="triton_merge_sort", dtypes=REALS, builds=True)(
+        sorting.argsort
+    )

@@ -2,25 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 from phisdk.plugin import DataType, KernelContext, Launch, TensorMeta
-from phisdk_gpu.binding import bind, spec
-from phisdk_kernels import Plan, plan_norm, plan_norm_backward, plan_softmax, plan_softmax_backward
+from phisdk_gpu.binding import bind_planner
+from phisdk_kernels import plan_norm, plan_norm_backward, plan_softmax, plan_softmax_backward
 
 KERNEL_FLOATS = (DataType.float16, DataType.bfloat16, DataType.float32)
-
-
-def _launch(
-    ctx: KernelContext,
-    planner: Callable[..., Plan],
-    positions: Sequence[int | None],
-    **options: Any,
-) -> Launch:
-    metas = (*ctx.outputs, *ctx.inputs)
-    specs = [None if at is None else spec(metas[at]) for at in positions]
-    return bind(ctx, planner(ctx.device.machine, *specs, **options), positions)
 
 
 def holds_kernel_floats(ctx: KernelContext) -> bool:
@@ -30,12 +16,12 @@ def holds_kernel_floats(ctx: KernelContext) -> bool:
 
 def softmax(ctx: KernelContext) -> Launch:
     log, safe = ctx.op.name == "log_softmax", ctx.op.name == "safe_softmax"
-    return _launch(ctx, plan_softmax, range(2), dim=ctx.attrs["dim"], log=log, safe=safe)
+    return bind_planner(ctx, plan_softmax, range(2), dim=ctx.attrs["dim"], log=log, safe=safe)
 
 
 def softmax_backward(ctx: KernelContext) -> Launch:
     log = ctx.op.name == "log_softmax_backward"
-    return _launch(ctx, plan_softmax_backward, range(3), dim=ctx.attrs["dim"], log=log)
+    return bind_planner(ctx, plan_softmax_backward, range(3), dim=ctx.attrs["dim"], log=log)
 
 
 def has_dense_rows(ctx: KernelContext) -> bool:
@@ -55,10 +41,10 @@ def norm(ctx: KernelContext) -> Launch:
     statistics = (1, 2) if x > 1 else (None, None)
     positions = (0, x, x + 1, x + 2 if center else None, None, None, *statistics)
     axes = len(ctx.attrs["normalized_shape"])
-    return _launch(ctx, plan_norm, positions, eps=ctx.attrs["eps"], center=center, axes=axes)
+    return bind_planner(ctx, plan_norm, positions, eps=ctx.attrs["eps"], center=center, axes=axes)
 
 
 def norm_backward(ctx: KernelContext) -> Launch:
     dx, dweight, dbias, dy, x, mean, rstd, weight = range(8)
     positions = (dx, dweight, dbias, dy, x, weight, mean, rstd, None)
-    return _launch(ctx, plan_norm_backward, positions, axes=len(ctx.attrs["normalized_shape"]))
+    return bind_planner(ctx, plan_norm_backward, positions, axes=len(ctx.attrs["normalized_shape"]))

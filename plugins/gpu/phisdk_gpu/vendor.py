@@ -1,4 +1,4 @@
-"""torch's routes to cuBLAS and cuDNN, or their ROCm twins, for the calls where those win."""
+"""torch's routes to cuBLAS and cuDNN, or their ROCm twins, where those win; and its copy."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from phisdk.plugin import KernelContext
+from phisdk.plugin import REALS, KernelContext
 from phisdk_gpu.attention import FORWARD, heads_fit_a_tile
 from phisdk_gpu.products import CONV2D, MATMUL, convolution_may_use_tf32, is_transposed
 
@@ -69,3 +69,14 @@ def fused_attention_is_faster(ctx: KernelContext) -> bool:
 def attention(ctx: KernelContext, out: Any, *inputs: Any, **attrs: Any) -> None:
     with _plain(out):
         out.copy_(torch.nn.functional.scaled_dot_product_attention(*inputs, **attrs))
+
+
+def has_a_rare_dtype(ctx: KernelContext) -> bool:
+    """Triton has no complex numbers, and float8 only on some GPUs."""
+    return any(meta.dtype not in REALS for meta in (*ctx.outputs, *ctx.inputs))
+
+
+def copy(ctx: KernelContext, out: Any, x: Any) -> None:
+    drops_imaginary = x.is_complex() and not (out.is_complex() or out.dtype is torch.bool)
+    with _plain(out):
+        out.copy_(x.real if drops_imaginary else x)

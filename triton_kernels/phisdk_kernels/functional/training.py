@@ -20,7 +20,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
         loss, peak, total = (logits.new_empty(target.shape, dtype=torch.float32) for _ in range(3))
         fault = logits.new_zeros((), dtype=torch.int32)
-        run(plan_cross_entropy, loss, peak, total, fault, logits, target, **options)
+        run(plan_cross_entropy, loss, peak, total, logits, target, fault, **options)
         if not (logits.is_cuda and torch.cuda.is_current_stream_capturing()) and fault.item():
             raise IndexError(f"a target is outside the {logits.shape[options['dim']]} classes")
         ctx.save_for_backward(peak, total, logits, target)

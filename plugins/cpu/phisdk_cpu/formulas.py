@@ -1,81 +1,149 @@
-"""Any formula as straight-line NumPy code."""
+"""Any formula on NumPy. A large one runs block by block, in the order of its memory."""
 
 from __future__ import annotations
 
-import contextvars
 import math
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from phisdk.plugin import DataType, Expr, Formula, KernelContext, Launch, host_number, scalar
-from phisdk_cpu.intrinsics import function_for
+from phisdk.plugin import DataType, Expr, Formula, KernelContext, Launch, TensorMeta, scalar, shapes
+from phisdk_cpu.arrays import BLOCK, FEW, Array, Shape, block_shape, cut_of, cuts
+from phisdk_cpu.intrinsics import simplify
+from phisdk_cpu.program import compile_formula
 
-QUIET = contextvars.Context()
-"""Overflow and NaN are results, not warnings. Entering a copy is far cheaper than `errstate`."""
-QUIET.run(np.seterr, all="ignore")
-
-_REDUCERS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
-
-
-def _cast(dtype: DataType, x: Any) -> Any:
-    x = np.asarray(x)
-    if x.dtype.kind == "c" and not dtype.is_complex and dtype is not DataType.bool:
-        x = x.real
-    return x.astype(dtype.numpy)
-
-
-def _reduce(node: Expr, formula: Formula, x: Any) -> Any:
-    low, high = node.dtype.limits
-    initial = {"sum": 0, "prod": 1, "amax": low, "amin": high}[node.kind]
-    # NumPy adds pairwise only along the innermost axis.
-    wide = np.float64 if node.kind == "sum" and node.dtype is DataType.float32 else node.dtype.numpy
-    x = np.broadcast_to(x, formula.shape)
-    total = _REDUCERS[node.kind].reduce(x, formula.axes, wide, keepdims=True, initial=initial)
-    return total.astype(node.dtype.numpy, copy=False)
-
-
-def _index(dims: tuple[int, ...], shape: tuple[int, ...]) -> Any:
-    sizes = [size if dim in dims else 1 for dim, size in enumerate(shape)]
-    return np.arange(math.prod(sizes)).reshape(sizes)
-
-
-def _step(node: Expr, formula: Formula) -> Any:
-    match node.kind:
-        case "number":
-            return partial(host_number, dtype=node.dtype)
-        case "const":
-            return partial(np.array, node.value, node.dtype.numpy)
-        case "size":
-            return partial(np.array, math.prod(formula.shape[dim] for dim in node.value))
-        case "index":
-            return partial(_index, node.value, formula.shape)
-        case "cast":
-            return partial(_cast, node.dtype)
-        case kind if kind in _REDUCERS:
-            return partial(_reduce, node, formula)
-    return function_for(node)
+_RUN = 1024
+"""The fewest neighbouring elements that are worth a pass of NumPy's inner loop."""
+_TILE = 128
+"""The side of a block whose operands lie in different orders."""
 
 
 def build(ctx: KernelContext) -> Launch:
-    formula: Formula = ctx.formula
-    names: dict[Expr, str] = {}
-    scope: dict[str, Any] = {}
-    lines = []
-    for i, node in enumerate(scalar.walk(formula.outputs)):
-        names[node] = f"x{node.value}" if node.kind == "input" else f"t{i}"
-        if node.kind != "input":
-            scope[f"f{i}"] = _step(node, formula)
-            args = [f"x{node.value}"] if node.kind == "number" else [names[a] for a in node.args]
-            lines.append(f"t{i} = f{i}({', '.join(args)})")
-    for i, (node, meta) in enumerate(zip(formula.outputs, ctx.outputs, strict=True)):
-        kept = [":" if d not in formula.axes else "None" for d in range(len(formula.shape))]
-        target = f"out{i}" if meta.ndim == len(formula.shape) else f"out{i}[{', '.join(kept)}]"
-        lines.append(f"{target}[...] = {names[node]}")
-    params = [f"out{i}" for i in range(len(ctx.outputs))] + [
-        f"x{i}" for i in range(len(ctx.inputs))
-    ]
-    exec("\n    ".join([f"def run({', '.join(params)}):", *lines]), scope)
-    run = scope["run"]
-    return lambda *data: QUIET.copy().run(run, *data)
+    return evaluator(ctx.formula, ctx.outputs, ctx.inputs)
+
+
+def evaluator(formula: Formula, outputs: Sequence[TensorMeta], inputs: Sequence[Any]) -> Launch:
+    """`launch(*outputs, *inputs)` for arrays and numbers that these metas describe."""
+    shape, axes = formula.shape, formula.axes
+
+    def settle(node: Expr) -> Expr:
+        if node.kind == "size":
+            return scalar.const(math.prod(shape[dim] for dim in node.value)).to(node.dtype)
+        if (
+            node.kind == "cast"
+            and node.args[0].kind == "const"
+            and node.dtype is node.dtype.compute
+        ):
+            return scalar.const(node.args[0].value).to(node.dtype)
+        return simplify(node)
+
+    formula = Formula(shape, axes, scalar.rewrite(formula.outputs, settle))
+    rows_last = axes in ((), (len(shape) - 1,))
+    if math.prod(shape) > (BLOCK if rows_last else FEW):
+        return _Blocks(formula, outputs, inputs).launch
+    given = [meta and (meta.dtype if meta.is_number else meta.shape) for meta in inputs]
+    kept = [meta.shape if meta.ndim == len(shape) else formula.row_shape for meta in outputs]
+    launch = compile_formula(formula, kept, given)
+    if all(meta.ndim == len(shape) for meta in outputs):
+        return launch
+    count = len(outputs)
+    return lambda *data: launch(*map(np.ndarray.reshape, data[:count], kept), *data[count:])
+
+
+class _Blocks:
+    """The formula's space with its dimensions sorted and merged, and then cut into blocks."""
+
+    def __init__(self, formula: Formula, outputs: Sequence[TensorMeta], inputs: Sequence[Any]):
+        nodes = scalar.walk(formula.outputs)
+        read = sorted({node.value for node in nodes if node.kind == "input"})
+        counters = [node for node in nodes if node.kind == "index"]
+        self.count, self.inputs = len(outputs), inputs
+        strides = {i: formula.output_strides(meta) for i, meta in enumerate(outputs)}
+        strides |= {self.count + slot: formula.input_strides(inputs[slot]) for slot in read}
+        metas = [*outputs, *inputs]
+
+        whole = formula.shape
+        order = shapes.memory_order(whole, *sorted(strides.values(), key=lambda s: s.count(0)))
+        rows = shapes.strides_in_order(whole, [dim for dim in order if dim not in formula.axes])
+        walks = [
+            *strides.values(),
+            *(shapes.strides_in_order(whole, c.value) for c in counters),
+            rows,
+        ]
+        self.shape, merged = shapes.collapse(
+            [whole[dim] for dim in order], *([walk[dim] for dim in order] for walk in walks)
+        )
+        self.axes = tuple(dim for dim, stride in enumerate(merged.pop()) if not stride)
+        self.strides = dict(zip(strides, merged, strict=False))
+        self.counters = dict(zip(counters, merged[len(strides) :], strict=True))
+        self.views = {
+            at: _viewer(formula, metas[at], strides[at], order, self._own(at, self.shape))
+            for at in strides
+            if metas[at].ndim or at < self.count
+        }
+        self.roots = scalar.rewrite(formula.outputs, self._count_from_block)
+        self.block = self._block(len(nodes) > len(read) + 1 or bool(counters))
+        self.program = cache(self._program)
+
+    def _own(self, at: int, block: Shape) -> Shape:
+        """The shape of one operand's part of a block."""
+        return tuple(n if step else 1 for n, step in zip(block, self.strides[at], strict=True))
+
+    def _count_from_block(self, node: Expr) -> Expr:
+        """An index as the block's first, which is passed as one more number, plus steps."""
+        if node not in self.counters:
+            return node
+        slot = len(self.inputs) + list(self.counters).index(node)
+        position = Expr("number", DataType.int64, (), slot)
+        for dim, stride in enumerate(self.counters[node]):
+            if stride:
+                steps = scalar.index((dim,))
+                position = position + (steps if stride == 1 else steps * stride)
+        return position
+
+    def _block(self, has_temporaries: bool) -> Shape:
+        least = [1] * (len(self.shape) - 1) + [_RUN]
+        crossed = [s.index(1) for s in self.strides.values() if s[-1] > 1 and 1 in s]
+        if not crossed and not has_temporaries:
+            return self.shape
+        for dim in [*crossed, -1] if crossed else []:
+            least[dim] = _TILE
+        for axis in self.axes:
+            least[axis] = self.shape[axis]
+        return block_shape(self.shape, _TILE * _TILE if crossed else BLOCK, least)
+
+    def _program(self, block: Shape) -> Launch:
+        inputs = [
+            self._own(at, block)
+            if at in self.views
+            else meta.dtype
+            if meta and meta.is_number
+            else ()
+            for at, meta in enumerate(self.inputs, self.count)
+        ]
+        outputs = [self._own(at, block) for at in range(self.count)]
+        firsts = [DataType.int64] * len(self.counters)
+        return compile_formula(Formula(block, self.axes, self.roots), outputs, inputs + firsts)
+
+    def launch(self, *data: Any) -> None:
+        values = list(data)
+        views = [(at, view(data[at])) for at, view in self.views.items()]
+        for cut in cuts(self.shape, self.block):
+            for at, array in views:
+                values[at] = array[cut if array.shape == self.shape else cut_of(array.shape, cut)]
+            firsts = [
+                sum(part.start * stride for part, stride in zip(cut, strides, strict=True))
+                for strides in self.counters.values()
+            ]
+            self.program(tuple([part.stop - part.start for part in cut]))(*values, *firsts)
+
+
+def _viewer(
+    formula: Formula, meta: TensorMeta, strides: Shape, order: Shape, merged: Shape
+) -> Callable[[Array], Array]:
+    """From an operand to its view in the merged space, where what it repeats has size 1."""
+    once = tuple(slice(None) if stride else slice(1) for stride in meta.strides)
+    spread = [n if stride else 1 for n, stride in zip(formula.shape, strides, strict=True)]
+    return lambda array: array[..., *once].reshape(spread).transpose(order).reshape(merged)

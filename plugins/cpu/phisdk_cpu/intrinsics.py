@@ -1,13 +1,20 @@
-"""Each intrinsic as a NumPy function `f(*args, out=None)` with PyTorch's meaning."""
+"""Each intrinsic as a NumPy function `f(*args, out=None)` with PyTorch's meaning.
+
+The result is `out`, which may be one of the arguments, or else a new array.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from phisdk.plugin import Expr, errors
+from phisdk.plugin import DataType, Expr, errors, scalar
+from phisdk_cpu.arrays import FEW, Array, Shape
+
+Function = Callable[..., Array]
 
 _NUMPY_NAMES = {
     "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "pow": "power",
@@ -15,32 +22,44 @@ _NUMPY_NAMES = {
     "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift",
 }  # fmt: skip
 _SCIPY_NAMES = {"erf": "erf", "erfc": "erfc", "lgamma": "gammaln"}
+_ATANH_OF_ERF = (
+    1.41852228e-07, -5.6684758e-06, 8.76373292e-05, -6.19784666e-04, -1.91830792e-04,
+    0.102769056, 1.12837927,
+)  # fmt: skip
+"""A minimax fit of atanh(erf(x)) / x in x * x, which gives erf a relative error under 3e-7."""
 
 
-def _checked(divide: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(x: Any, y: Any, out: Any = None) -> Any:
-        if not np.all(y):
+def simplify(node: Expr) -> Expr:
+    """`node` in terms of what NumPy has vector code for."""
+    if node.kind == "rsqrt":
+        return 1 / scalar.sqrt(*node.args)
+    if node.kind == "trunc_divide" and node.dtype.is_float:
+        return scalar.trunc(node.args[0] / node.args[1])
+    if node.kind == "erf" and node.dtype is DataType.float32:
+        (x,), series = node.args, scalar.const(_ATANH_OF_ERF[0])
+        for coefficient in _ATANH_OF_ERF[1:]:
+            series = series * (x * x) + coefficient
+        return scalar.tanh(series * x)
+    return node
+
+
+def _checked(divide: Function) -> Function:
+    def checked(x: Array, y: Array, out: Array = None) -> Array:
+        if not y.all():
             raise errors.DivisionByZeroError("integer division by zero")
         return divide(x, y, out)
 
     return checked
 
 
-def _integer_trunc_divide(x: Any, y: Any, out: Any = None) -> Any:
+def _integer_trunc_divide(x: Array, y: Array, out: Array = None) -> Array:
     return np.floor_divide(x - np.fmod(x, y), y, out)
 
 
-def _integer_pow(x: Any, y: Any, out: Any = None) -> Any:
+def _integer_pow(x: Array, y: Array, out: Array = None) -> Array:
     negative = y < 0
     vanishes = negative & (x != 1) & (x != -1)
     return np.multiply(np.power(x, np.where(negative, y & 1, y)), ~vanishes, out)
-
-
-def _where(condition: Any, x: Any, y: Any, out: Any = None) -> Any:
-    if out is None:
-        return np.where(condition, x, y)
-    out[...] = np.where(condition, x, y)
-    return out
 
 
 _INTEGER = {
@@ -50,20 +69,70 @@ _INTEGER = {
     "remainder": _checked(np.remainder),
     "pow": _integer_pow,
 }
-_OTHER: dict[str, Callable[..., Any]] = {
-    "where": _where,
-    "rsqrt": lambda x, out=None: np.reciprocal(np.sqrt(x), out),
-    "trunc_divide": lambda x, y, out=None: np.trunc(x / y, out),
-    "maximum": lambda x, y, out=None: np.maximum(x, y, out=out),
-    "minimum": lambda x, y, out=None: np.minimum(x, y, out=out),
+_POWERS: dict[float, Function] = {
+    2: np.square,
+    3: lambda x, out: np.multiply(x * x, x, out),
+    -1: np.reciprocal,
+    -2: lambda x, out: np.reciprocal(x * x, out),
 }
 
 
-def function_for(node: Expr) -> Callable[..., Any]:
-    if node.dtype.is_integer and node.kind in _INTEGER:
-        return _INTEGER[node.kind]
-    if node.kind in _SCIPY_NAMES:
-        import scipy.special
+def _power_of_number(x: Array, y: Array, out: Array = None) -> Array:
+    """NumPy's general power is a hundred times slower where `x` is negative."""
+    exponent = y.item()
+    if exponent in _POWERS:
+        return _POWERS[exponent](x, out)
+    if exponent % 2 == 1:
+        return np.copysign(np.power(np.abs(x), y), x, out)
+    return np.power(np.abs(x) if exponent % 2 == 0 else x, y, out)
 
-        return getattr(scipy.special, _SCIPY_NAMES[node.kind])
-    return _OTHER.get(node.kind) or getattr(np, _NUMPY_NAMES.get(node.kind, node.kind))
+
+def _where(condition: Array, x: Array, y: Array, out: Array = None) -> Array:
+    if out is None:
+        return np.where(condition, x, y)
+    out[...] = np.where(condition, x, y)
+    return out
+
+
+def _where_by_bits(shape: Shape, condition: Array, x: Array, y: Array, out: Array = None) -> Array:
+    """Without the branch for each element, which a processor cannot predict."""
+    if out is None:
+        out = np.empty_like(x if x.shape == shape else y, shape=shape)
+    if 8 * condition.size <= out.size and ((every := condition.all()) or not condition.any()):
+        out[...] = x if every else y
+        return out
+    bits = f"u{x.itemsize}"
+    change = np.bitwise_xor(x.view(bits), y.view(bits))
+    change = np.multiply(change, condition, change if change.shape == shape else None)
+    np.bitwise_xor(change, y.view(bits), out.view(bits))
+    return out
+
+
+def _bounded(kind: str, dtype: DataType, swapped: bool) -> Function:
+    """Against one number, `clip` has vector code, and `maximum` and `minimum` do not."""
+    low, high = (np.array(limit, dtype.numpy) for limit in dtype.limits)
+
+    def bounded(x: Array, y: Array, out: Array = None) -> Array:
+        x, y = (y, x) if swapped else (x, y)
+        return x.clip(y, high, out) if kind == "maximum" else x.clip(low, y, out)
+
+    return bounded
+
+
+def function_for(node: Expr, shapes: Sequence[Shape]) -> Function:
+    """The function for `node`, whose arguments have `shapes`."""
+    kind, dtype, shape = node.kind, node.dtype, np.broadcast_shapes(*shapes)
+    many = math.prod(shape) > FEW
+    if dtype.is_integer and kind in _INTEGER:
+        return _INTEGER[kind]
+    if kind == "where":
+        return partial(_where_by_bits, shape) if many and dtype.itemsize <= 8 else _where
+    if kind == "pow" and dtype.is_float and shapes[1] == ():
+        return _power_of_number
+    if kind in ("maximum", "minimum") and dtype.is_float and many and () in shapes:
+        return _bounded(kind, dtype, shapes[0] == ())
+    if kind in _SCIPY_NAMES:
+        import scipy.special  # Slow to import, and seldom needed.
+
+        return getattr(scipy.special, _SCIPY_NAMES[kind])
+    return getattr(np, _NUMPY_NAMES.get(kind, kind))

@@ -8,13 +8,7 @@ import numpy as np
 
 from phisdk.plugin import Backend, DataLayout, KernelContext, errors, ops
 from phisdk_cpu.convolution import conv2d
-
-
-@np.errstate(all="ignore")
-def matmul(ctx: KernelContext, out: Any, a: Any, b: Any, bias: Any) -> None:
-    wide = ctx.dtype.compute.numpy
-    product = np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False))
-    out[...] = product if bias is None else product + bias.astype(wide, copy=False)
+from phisdk_cpu.products import matmul
 
 
 @np.errstate(all="ignore")
@@ -57,8 +51,9 @@ def scatter_(
 
 
 def register(backend: Backend) -> None:
-    for strided in (matmul, gather, scatter_):
+    for strided in (gather, scatter_):
         backend.kernel(getattr(ops, strided.__name__), layout=DataLayout.ANY)(strided)
     backend.kernel(ops.cumsum)(cumsum)
     backend.kernel(ops.argsort)(argsort)
     backend.kernel(ops.conv2d, layout=DataLayout.ANY, builds=True)(conv2d)
+    backend.kernel(ops.matmul, layout=DataLayout.ANY, builds=True)(matmul)

@@ -1,0 +1,44 @@
+"""Matrix products, on BLAS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from phisdk.plugin import DataType, KernelContext, Launch, TensorMeta
+from phisdk_cpu.arrays import Array, quiet_context
+
+
+def suits_blas(meta: TensorMeta) -> bool:
+    """Whether each matrix has one contiguous dimension, and does not overlap itself."""
+    (rows, columns), (down, across) = meta.shape[-2:], meta.strides[-2:]
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+
+
+def as_matrices(meta: TensorMeta, dtype: DataType) -> Callable[[Array], Array] | None:
+    """What makes an operand fit for BLAS in `dtype`; None if it already is."""
+    if suits_blas(meta) and meta.dtype is dtype:
+        return None
+    order = "K" if suits_blas(meta) and not meta.repeats_elements else "C"
+    once = tuple(slice(None) if stride else slice(1) for stride in meta.strides[:-2])
+    return lambda x: x[once].astype(dtype.numpy, order)
+
+
+def matmul(ctx: KernelContext) -> Launch:
+    wide, (result,) = ctx.dtype.compute, ctx.outputs
+    left, right = (as_matrices(meta, wide) for meta in ctx.inputs[:2])
+    direct = result.dtype is wide and suits_blas(result)
+
+    def run(out: Array, a: Array, b: Array, bias: Array) -> None:
+        product = np.matmul(
+            left(a) if left else a, right(b) if right else b, out if direct else None
+        )
+        if bias is not None:
+            np.add(product, bias, product)
+        if not direct:
+            out[...] = product
+
+    if direct and not (left or right or ctx.inputs[2]):
+        return lambda out, a, b, bias: quiet_context().run(np.matmul, a, b, out)
+    return lambda out, a, b, bias: quiet_context().run(run, out, a, b, bias)

@@ -1,0 +1,99 @@
+"""Reductions that keep their dimensions. Float sums add short runs, and then the runs' totals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from phisdk.plugin import DataType
+from phisdk_cpu.arrays import FEW, Array, Shape
+
+Reducer = Callable[..., Array]
+
+_UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
+_RUN = 128
+"""Terms added one after another. Rounding error grows with it."""
+_DOT_RUN = 32 * _RUN
+"""BLAS keeps 32 or more partial sums."""
+_SHORT = 12
+"""NumPy pays for each row, so rows up to this length are reduced a column at a time."""
+_ONES = {dtype: np.ones(_DOT_RUN, dtype.numpy) for dtype in (DataType.float32, DataType.float64)}
+
+
+def takes_factors(dtype: DataType, shape: Shape, axes: Shape) -> bool:
+    """Whether the sum's reducer can take two arrays of `shape`, and multiply as it adds."""
+    return dtype in _ONES and -1 in axes and 0 not in shape and not _has_short_rows(shape)
+
+
+def _has_short_rows(shape: Shape) -> bool:
+    return shape[-1] <= _SHORT and math.prod(shape[:-1]) > 64 * shape[-1]
+
+
+def reducer(kind: str, dtype: DataType, shape: Shape, axes: Shape) -> Reducer:
+    """A function from an array of `shape` to a new one. `axes` count from the end."""
+    ufunc, (low, high) = _UFUNCS[kind], dtype.limits
+    initial = {"sum": 0, "prod": 1, "amax": low, "amin": high}[kind]
+
+    def plain(axis: int | Shape) -> Reducer:
+        # With `initial`, NumPy does not copy the first of every row apart.
+        return lambda x: ufunc.reduce(x, axis, dtype.numpy, None, True, initial)
+
+    dots = kind == "sum" and takes_factors(dtype, shape, axes)
+    if not dots and math.prod(shape[axis] for axis in axes) <= _RUN and math.prod(shape) <= FEW:
+        return plain(axes)
+    if 0 in shape or not axes:
+        return plain(axes)
+    steps: list[Reducer] = []
+    for axis in sorted(axes, key=lambda axis: (not (dots and axis == -1), axis)):
+        if axis != -1:
+            steps.append(partial(_outer, plain(axis), plain(axis - 1), ufunc, axis))
+        elif dots:
+            steps.append(_row_sums(_ONES[dtype], shape[-1]))
+        else:
+            steps.append(partial(_columns, ufunc) if _has_short_rows(shape) else plain(-1))
+    return steps[0] if len(steps) == 1 else partial(_in_turn, steps)
+
+
+def _in_turn(steps: list[Reducer], *factors: Array) -> Array:
+    x = steps[0](*factors)
+    for step in steps[1:]:
+        x = step(x)
+    return x
+
+
+def _columns(ufunc: np.ufunc, x: Array) -> Array:
+    total = x[..., 0].copy()
+    for column in range(1, x.shape[-1]):
+        ufunc(total, x[..., column], out=total)
+    return total[..., None]
+
+
+def _outer(whole: Reducer, runs: Reducer, ufunc: np.ufunc, axis: int, x: Array) -> Array:
+    """Folding the axis also lengthens NumPy's inner loop where the rows are short."""
+    count, left = divmod(x.shape[axis], _RUN)
+    if count < 2:
+        return whole(x)
+    after = (slice(None),) * (-axis - 1)
+    lead, trail = x.shape[:axis], x.shape[axis + 1 :]
+    folded = runs(x[..., left:, *after].reshape(*lead, _RUN, count, *trail))
+    total = _outer(whole, runs, ufunc, axis, folded.reshape(*lead, count, *trail))
+    return ufunc(total, whole(x[..., :left, *after]), out=total) if left else total
+
+
+def _row_sums(ones: Array, length: int) -> Reducer:
+    if length <= _DOT_RUN:
+        row = ones[:length]
+        return lambda x, y=row: np.vecdot(x, y)[..., None]
+    left = length % _DOT_RUN
+
+    def long_sums(*factors: Array) -> Array:
+        runs = [x[..., left:].reshape(*x.shape[:-1], -1, _DOT_RUN) for x in factors]
+        rests = [x[..., :left] for x in factors]
+        if len(factors) == 1:
+            runs, rests = [*runs, ones], [*rests, ones[:left]]
+        return (np.add.reduce(np.vecdot(*runs), -1) + np.vecdot(*rests))[..., None]
+
+    return long_sums

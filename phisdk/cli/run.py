@@ -1,6 +1,7 @@
 """Run a Hugging Face model on a device, and check it against PyTorch on the CPU.
 
-Exits with 1 if the outputs differ by more than the tolerance. A model's own code is never run.
+Exits with 1 if the outputs differ by more than the tolerance, or if the numerics check finds an
+op that differs. A model's own code is never run.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 import phisdk
+from phisdk.cli.models import bring_up
 from phisdk.cli.models.inputs import read_text
 from phisdk.core.errors import FallbackWarning, InvalidArgumentError, UnavailableError
 
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.add_argument("--text-file", type=Path, metavar="FILE", help="in UTF-8")
     inputs.add_argument("--image", type=Path, metavar="FILE")
     inputs.add_argument("--audio", type=Path, metavar="FILE")
+    bring_up.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
     phisdk.get_device(place)
     if args.tokens < 1:
         raise InvalidArgumentError(f"--tokens must be at least 1, not {args.tokens}")
+    for path in (args.trace, args.reproducer):
+        bring_up.check_destination(path)
     progress = Console(stderr=True, highlight=False, markup=False, quiet=args.json)
 
     def stage(doing: str, work: Callable[[], Any]) -> tuple[Any, float]:
@@ -63,11 +68,10 @@ def run(args: argparse.Namespace) -> int:
     task, _ = stage(f"Loading {args.model.strip()}", lambda: _load(args))
     expected, cpu_seconds = stage("Running on PyTorch's CPU", task)
     stage(f"Moving to {place}", lambda: _move(task, place, args.compile))
-    with (
-        warnings.catch_warnings(action="ignore", category=FallbackWarning),
-        phisdk.trace() as trace,
-    ):
-        output, seconds = stage(f"Running on {place}", task)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        with phisdk.trace() as trace:
+            output, seconds = stage(f"Running on {place}", task)
+        findings, sections = bring_up.investigate(args, lambda doing: stage(doing, task))
     report = {
         "model": task.name,
         "place": str(place),
@@ -80,12 +84,17 @@ def run(args: argparse.Namespace) -> int:
         "bytes_moved": trace.bytes_moved,
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,
+        **findings,
     }
     if args.json:
         print(json.dumps(report, indent=2))
     else:
-        Console(highlight=False).print(_table(report))
-    return 0 if report["matches"] else 1
+        console = Console(highlight=False)
+        console.print(_table(report))
+        for section in sections:
+            console.print("", section)
+    numerics_agree = "numerics" not in findings or findings["numerics"]["ok"]
+    return 0 if report["matches"] and numerics_agree else 1
 
 
 def _load(args: argparse.Namespace) -> Task:

@@ -1,0 +1,28 @@
+site_name: phisdk
+theme:
+  name: readthedocs
+exclude_docs: "*.py"
+nav:
+  - index.md
+  - Using a device:
+      - pytorch.md
+      - pytorch-coverage.md
+      - compile.md
+      - distributed.md
+      - tensors.md
+      - command.md
+      - faults.md
+  - Writing a backend:
+      - tutorial.md
+      - dispatch.md
+      - plugin-api.md
+      - c-dialect.md
+      - conformance.md
+      - bring-up.md
+      - support.md
+  - The GPU:
+      - gpu.md
+      - triton-kernels.md
+  - The project:
+      - performance.md
+      - architecture.md

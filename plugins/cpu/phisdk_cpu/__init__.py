@@ -4,9 +4,8 @@ from phisdk.plugin import ALL_DTYPES, Backend, HostDevice, hookimpl
 
 
 def _load(backend: Backend) -> None:
-    from phisdk_cpu import formulas, kernels
+    from phisdk_cpu import kernels
 
-    backend.formulas(name="numpy")(formulas.build)
     kernels.register(backend)
 
 

@@ -84,7 +84,8 @@ class _Blocks:
             if metas[at].ndim or at < self.count
         }
         self.roots = scalar.rewrite(formula.outputs, self._count_from_block)
-        self.block = self._block(len(nodes) > len(read) + 1 or bool(counters))
+        steps = [node for node in nodes if node.args or node in counters]
+        self.block = self._block(steps)
         self.program = cache(self._program)
 
     def _own(self, at: int, block: Shape) -> Shape:
@@ -103,16 +104,17 @@ class _Blocks:
                 position = position + (steps if stride == 1 else steps * stride)
         return position
 
-    def _block(self, has_temporaries: bool) -> Shape:
+    def _block(self, steps: list[Expr]) -> Shape:
         least = [1] * (len(self.shape) - 1) + [_RUN]
         crossed = [s.index(1) for s in self.strides.values() if s[-1] > 1 and 1 in s]
-        if not crossed and not has_temporaries:
+        if not crossed and len(steps) <= 1 and all(map(_needs_no_memory, steps)):
             return self.shape
         for dim in [*crossed, -1] if crossed else []:
             least[dim] = _TILE
         for axis in self.axes:
             least[axis] = self.shape[axis]
-        return block_shape(self.shape, _TILE * _TILE if crossed else BLOCK, least)
+        widest = max([4, *(node.dtype.itemsize for node in steps)])
+        return block_shape(self.shape, _TILE * _TILE if crossed else BLOCK * 4 // widest, least)
 
     def _program(self, block: Shape) -> Launch:
         inputs = [
@@ -138,6 +140,10 @@ class _Blocks:
                 for strides in self.counters.values()
             ]
             self.program(tuple([part.stop - part.start for part in cut]))(*values, *firsts)
+
+
+def _needs_no_memory(node: Expr) -> bool:
+    return node.kind not in ("index", "where", "pow")
 
 
 def _viewer(

@@ -1,59 +1,41 @@
-"""The ops that are not formulas."""
+"""Which function builds the kernel of which op. Every one takes any strides."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from phisdk.plugin import Backend, DataLayout, KernelContext, errors, ops
-from phisdk_cpu.convolution import conv2d
+from phisdk.plugin import Backend, DataLayout, KernelContext, Launch, ops
+from phisdk_cpu import arrangement, attention, formulas, indexing, normalization, ordering
+from phisdk_cpu.convolution import convolution
 from phisdk_cpu.products import matmul
 
 
-@np.errstate(all="ignore")
-def cumsum(ctx: KernelContext, out: Any, x: Any) -> None:
-    wide = np.float64 if ctx.dtype.is_float else ctx.dtype.numpy
-    out[...] = np.cumsum(x.astype(wide, copy=False), axis=1)
-
-
-def argsort(ctx: KernelContext, out: Any, x: Any, *, descending: bool) -> None:
-    x = x.astype(ctx.dtype.compute.numpy, copy=False)
-    if descending:
-        out[...] = x.shape[1] - 1 - np.argsort(x[:, ::-1], kind="stable")[:, ::-1]
-    else:
-        out[...] = np.argsort(x, kind="stable")
-
-
-def _positions(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
-    low, high = index.min(), index.max()
-    if low < 0 or high >= x.shape[dim]:
-        raise errors.OutOfRangeError(
-            f"index {low if low < 0 else high} is out of bounds for dimension {dim} "
-            f"with size {x.shape[dim]}"
-        )
-    grid = np.indices(index.shape, sparse=True)
-    return (*grid[:dim], index, *grid[dim + 1 :])
-
-
-def gather(ctx: KernelContext, out: Any, x: Any, index: Any, *, dim: int) -> None:
-    out[...] = x[_positions(x, dim, index)]
-
-
-@np.errstate(all="ignore")
-def scatter_(
-    ctx: KernelContext, x: Any, index: Any, source: Any, *, dim: int, accumulate: bool
-) -> None:
-    if accumulate:
-        np.add.at(x, _positions(x, dim, index), source)
-    else:
-        x[_positions(x, dim, index)] = source
+def _has_data(ctx: KernelContext) -> bool:
+    return all(meta.numel for meta in ctx.tensors.values())
 
 
 def register(backend: Backend) -> None:
-    for strided in (gather, scatter_):
-        backend.kernel(getattr(ops, strided.__name__), layout=DataLayout.ANY)(strided)
-    backend.kernel(ops.cumsum)(cumsum)
-    backend.kernel(ops.argsort)(argsort)
-    backend.kernel(ops.conv2d, layout=DataLayout.ANY, builds=True)(conv2d)
-    backend.kernel(ops.matmul, layout=DataLayout.ANY, builds=True)(matmul)
+    def add(op: Any, build: Callable[[KernelContext], Launch], supports: Any = None) -> None:
+        options = {"supports": supports, "name": op.__name__}
+        backend.kernel(op, layout=DataLayout.ANY, builds=True, **options)(build)
+
+    backend.formulas(name="numpy")(formulas.build)
+    add(ops.matmul, matmul)
+    add(ops.conv2d, convolution, _has_data)
+    add(ops.conv3d, convolution, _has_data)
+    add(ops.scaled_dot_product_attention, attention.attention, attention.batches_agree)
+    add(ops.batch_norm_inference, normalization.batch_norm_inference)
+    add(ops.gather, indexing.gather)
+    add(ops.scatter_, indexing.scatter_)
+    add(ops.index_select, indexing.index_select)
+    add(ops.embedding, indexing.embedding)
+    add(ops.cat, arrangement.cat)
+    add(ops.pad, arrangement.pad)
+    add(ops.flip, arrangement.flip)
+    add(ops.cumsum, ordering.scan)
+    add(ops.cumprod, ordering.scan)
+    add(ops.argsort, ordering.argsort)
+    add(ops.topk, ordering.topk)
+    add(ops.argmax, ordering.search, ordering.searches_one_or_all)
+    add(ops.argmin, ordering.search, ordering.searches_one_or_all)

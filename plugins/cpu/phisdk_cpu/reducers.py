@@ -20,12 +20,12 @@ _DOT_RUN = 32 * _RUN
 """BLAS keeps 32 or more partial sums."""
 _SHORT = 12
 """NumPy pays for each row, so rows up to this length are reduced a column at a time."""
-_ONES = {dtype: np.ones(_DOT_RUN, dtype.numpy) for dtype in (DataType.float32, DataType.float64)}
+_ONES = {np.dtype(kind): np.ones(_DOT_RUN, kind) for kind in (np.float32, np.float64)}
 
 
 def takes_factors(dtype: DataType, shape: Shape, axes: Shape) -> bool:
     """Whether the sum's reducer can take two arrays of `shape`, and multiply as it adds."""
-    return dtype in _ONES and -1 in axes and 0 not in shape and not _has_short_rows(shape)
+    return dtype.numpy in _ONES and -1 in axes and 0 not in shape and not _has_short_rows(shape)
 
 
 def _has_short_rows(shape: Shape) -> bool:
@@ -51,7 +51,7 @@ def reducer(kind: str, dtype: DataType, shape: Shape, axes: Shape) -> Reducer:
         if axis != -1:
             steps.append(partial(_outer, plain(axis), plain(axis - 1), ufunc, axis))
         elif dots:
-            steps.append(_row_sums(_ONES[dtype], shape[-1]))
+            steps.append(row_sums)
         else:
             steps.append(partial(_columns, ufunc) if _has_short_rows(shape) else plain(-1))
     return steps[0] if len(steps) == 1 else partial(_in_turn, steps)
@@ -83,17 +83,11 @@ def _outer(whole: Reducer, runs: Reducer, ufunc: np.ufunc, axis: int, x: Array) 
     return ufunc(total, whole(x[..., :left, *after]), out=total) if left else total
 
 
-def _row_sums(ones: Array, length: int) -> Reducer:
+def row_sums(x: Array, y: Array = None) -> Array:
+    """The sum of each row of `x`, or of `x * y`, in float32 or float64."""
+    length = x.shape[-1]
     if length <= _DOT_RUN:
-        row = ones[:length]
-        return lambda x, y=row: np.vecdot(x, y)[..., None]
-    left = length % _DOT_RUN
-
-    def long_sums(*factors: Array) -> Array:
-        runs = [x[..., left:].reshape(*x.shape[:-1], -1, _DOT_RUN) for x in factors]
-        rests = [x[..., :left] for x in factors]
-        if len(factors) == 1:
-            runs, rests = [*runs, ones], [*rests, ones[:left]]
-        return (np.add.reduce(np.vecdot(*runs), -1) + np.vecdot(*rests))[..., None]
-
-    return long_sums
+        return np.vecdot(x, _ONES[x.dtype][:length] if y is None else y)[..., None]
+    factors, left = [x] if y is None else [x, y], length % _DOT_RUN
+    runs = row_sums(*(t[..., left:].reshape(*x.shape[:-1], -1, _DOT_RUN) for t in factors))
+    return np.add.reduce(runs, -2) + row_sums(*(t[..., :left] for t in factors))

@@ -1,0 +1,103 @@
+"""Reading and writing at positions that tensors give."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from phisdk.plugin import KernelContext, Launch, TensorMeta, errors
+from phisdk_cpu.arrays import FEW, Array, quietly
+
+_LONG_SLICE = 256
+"""From this many elements on, adding slices in a Python loop beats `np.add.at`."""
+
+
+def _check(index: Array, dim: int, size: int) -> None:
+    # Seen as unsigned, a negative index is too large.
+    if np.maximum.reduce(index.view(np.uint64), None) >= size:
+        low = index.min()
+        raise errors.OutOfRangeError(
+            f"index {low if low < 0 else index.max()} is out of bounds for dimension {dim} "
+            f"with size {size}"
+        )
+
+
+def _take(out: Array, x: Array, dim: int, index: Array) -> None:
+    _check(index, dim, x.shape[dim])
+    if x.flags.c_contiguous:
+        x.take(index, dim, out, "clip")  # The default mode would copy `out`.
+    else:
+        out[...] = x[(slice(None),) * dim + (index,)]  # `take` would copy all of `x`.
+
+
+def index_select(ctx: KernelContext) -> Launch:
+    dim = ctx.attrs["dim"]
+    if not ctx.inputs[0].ndim:
+        return lambda out, x, index: _take(out[None], x[None], 0, index.reshape(1))
+    return lambda out, x, index: _take(out, x, dim, index.reshape(-1))
+
+
+def embedding(ctx: KernelContext) -> Launch:
+    return lambda out, index, weight: _take(out, weight, 0, index)
+
+
+def _line(index: TensorMeta, dim: int) -> tuple[int | slice, ...] | None:
+    """The subscript of the one line of `index` that every other repeats, if there is one."""
+    others = (d for d in range(index.ndim) if d != dim and index.shape[d] > 1)
+    if any(index.strides[d] for d in others):
+        return None
+    return tuple(slice(None) if d == dim else 0 for d in range(index.ndim))
+
+
+def _elements(meta: TensorMeta, x: Array, dim: int, index: Array) -> tuple[Array, Array]:
+    """A view of `x`, and the subscript of it that `index` means. Flat ones are much faster."""
+    _check(index, dim, meta.shape[dim])
+    grid = np.indices(index.shape, sparse=True)
+    if not meta.is_dense or index.size <= FEW // 8:
+        return x, (*grid[:dim], index, *grid[dim + 1 :])
+    first = sum(grid[d] * stride for d, stride in enumerate(meta.strides) if d != dim)
+    return x.ravel("K"), (index if meta.strides[dim] == 1 else index * meta.strides[dim]) + first
+
+
+def gather(ctx: KernelContext) -> Launch:
+    dim, (source, positions) = ctx.attrs["dim"], ctx.inputs
+    if line := _line(positions, dim):
+        return lambda out, x, index: _take(out, x, dim, index[line])
+
+    def run(out: Array, x: Array, index: Array) -> None:
+        view, at = _elements(source, x, dim, index)
+        if isinstance(at, tuple):
+            out[...] = view[at]
+        else:
+            view.take(at, 0, out, "clip")
+
+    return run
+
+
+def scatter_(ctx: KernelContext) -> Launch:
+    dim, accumulate, (target, positions, _) = ctx.attrs["dim"], ctx.attrs["accumulate"], ctx.inputs
+    line, before = _line(positions, dim), (slice(None),) * dim
+
+    def write_slices(x: Array, index: Array, source: Array) -> None:
+        _check(index[line], dim, target.shape[dim])
+        x[(*before, index[line])] = source
+
+    def add_slices(x: Array, index: Array, source: Array) -> None:
+        _check(index[line], dim, target.shape[dim])
+        x, source = x.swapaxes(0, dim), source.swapaxes(0, dim)
+        for position, part in zip(index[line].tolist(), source, strict=True):
+            total = x[position]
+            np.add(total, part, total)
+
+    def by_element(x: Array, index: Array, source: Array) -> None:
+        view, at = _elements(target, x, dim, index)
+        if not isinstance(at, tuple):
+            at, source = at.ravel(), source.ravel()
+        if accumulate:
+            np.add.at(view, at, source)
+        else:
+            view[at] = source
+
+    if line and not accumulate:
+        return write_slices
+    long = positions.numel >= _LONG_SLICE * positions.shape[dim]
+    return quietly(add_slices if line and long else by_element)

@@ -73,7 +73,7 @@ def norm_backward(
     rstd: Input,
     weight: Input | None = None,
 ) -> list[Result]:
-    """The gradients of the input, weight and bias of `layer_norm`; without `mean`, of `rms_norm`."""
+    """The gradients of `layer_norm`'s input, weight and bias; without `mean`, of `rms_norm`'s."""
     out = layer_norm.op.declaration(x, normalized_shape, weight)
     _like(grad, x)
     rows = x.shape[: -len(normalized_shape)] + (1,) * len(normalized_shape)

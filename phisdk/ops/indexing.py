@@ -193,7 +193,7 @@ def nonzero(x: Tensor) -> Tensor:
     # Every zero goes to slot 0, which is then dropped.
     offsets = empty(count + 1, DataType.int64, x.place)
     scatter_(offsets, 0, ranks * found, iota(x.numel, x.place))
-    positions = empty((count, x.ndim), DataType.int64, x.place)
+    positions = empty((x.ndim, count), DataType.int64, x.place).mT
     for dim, size in enumerate(x.shape):
         step = math.prod(x.shape[dim + 1 :])
         fused(_coordinate, offsets[1:], step, size, out=positions[:, dim])

@@ -20,10 +20,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support import op_db_checks as checks
-
 import phisdk
 import phisdk.torch
+from support import op_db_checks as checks
 
 SUITES = [
     *(f"{dtype}:values" for dtype in ("float32", "int64", "bool", "float16", "bfloat16")),
@@ -115,9 +114,8 @@ def run_suite(entries, suite, options):
     comparable = counts.total() - counts["incomparable"] or 1
     right, native = counts["native"] + counts["fallback"] + counts["strides"], counts["native"]
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in reversed(WORST_FIRST))
-    print(
-        f"== {suite}: {right / comparable:.1%} right, {native / comparable:.1%} with no fallback ({tally})"
-    )
+    shares = f"{right / comparable:.1%} right, {native / comparable:.1%} with no fallback"
+    print(f"== {suite}: {shares} ({tally})")
     if suite == "float32:values" and not options.only:
         holds &= right >= RIGHT_SHARE * comparable and native >= NATIVE_SHARE * comparable
     sys.stdout.flush()

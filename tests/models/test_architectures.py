@@ -27,15 +27,17 @@ def outcome(model, inputs):
 def fallbacks_of_matching_run(model, inputs):
     device = phisdk.torch.device("sim")
     twin = copy.deepcopy(model).to(device)
+    expected = outcome(model, inputs)
     with phisdk.config(fallback="allow"), phisdk.trace() as trace:
         actual = outcome(twin, architectures.moved(inputs, device))
-    for ours, theirs in zip(actual, outcome(model, inputs), strict=True):
+    for ours, theirs in zip(actual, expected, strict=True):
         assert ours.keys() == theirs.keys()
+        sizes = {name: x.abs().max().item() for name, x in theirs.items() if x.is_floating_point()}
         # A gradient that should be zero holds the rounding noise of the larger ones.
-        noise = 1e-6 * max((x.abs().max().item() for x in theirs.values() if x.numel()), default=0)
+        noise = 1e-6 * max(sizes.values(), default=0)
         for name, want in theirs.items():
             assert ours[name].device == device
-            atol = noise + 1e-4 * want.abs().max().item() if want.is_floating_point() else 0
+            atol = noise + 1e-4 * sizes[name] if name in sizes else 0
             torch.testing.assert_close(
                 ours[name].cpu(), want, rtol=0, atol=atol, msg=lambda text, n=name: f"{n}: {text}"
             )

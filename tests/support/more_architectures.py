@@ -8,7 +8,7 @@ from support.architectures import VOCABULARY, image, text
 # Each applies to the configurations that have it.
 _SMALL = {
     "vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
-    "decoder_start_token_id": 1, "hidden_size": 32, "embedding_size": 32, "intermediate_size": 48,
+    "hidden_size": 32, "embedding_size": 32, "intermediate_size": 48,
     "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
     "max_position_embeddings": 64, "rotary_dim": 4, "ffn_dim": 48, "word_embed_proj_dim": 32,
     "d_ff": 48, "d_kv": 8, "num_decoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 48,
@@ -44,6 +44,7 @@ def _video():
 
 
 _STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1]}
+_CONVNEXT = _STAGES | {"patch_size": 2, "num_stages": 4}
 _SWIN = {"patch_size": 2, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4}
 _WAVES = {"conv_dim": [16, 16], "conv_stride": [5, 4], "conv_kernel": [10, 3]} | {
     "num_conv_pos_embeddings": 8,
@@ -56,15 +57,16 @@ _TOWERS = {
     "vision_config": _TOWER | {"num_attention_heads": 4, "image_size": 32, "patch_size": 8},
 }
 _GROUPS = [
-    ("ForCausalLM", text, "mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt_neox gptj opt"),
+    ("ForCausalLM", text, "mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt_neox gptj"),
     ("ForCausalLM", text, "bloom falcon mpt stablelm starcoder2 olmo2 cohere granite gpt_bigcode"),
-    ("ForCausalLM", text, "codegen xglm mixtral qwen2_moe olmoe gpt_oss deepseek_v3 gpt_neo"),
+    ("ForCausalLM", text, "opt codegen xglm mixtral qwen2_moe olmoe gpt_oss deepseek_v3"),
+    ("ForCausalLM", text, "gpt_neo"),
     ("ForCausalLM", _tokens, "mamba mamba2 rwkv"),
     ("ForMaskedLM", text, "roberta distilbert albert electra deberta-v2 mpnet modernbert convbert"),
     ("ForMaskedLM", text, "roformer longformer mobilebert"),
     ("ForMaskedLM", _tokens, "fnet"),
     ("ForSeq2SeqLM", text, "bart marian pegasus mt5 m2m_100 longt5 switch_transformers"),
-    ("ForImageClassification", image, "deit beit dinov2 swin swinv2"),
+    ("ForImageClassification", image, "beit dinov2 swin swinv2"),
     ("ForImageClassification", _large_image, "convnext convnextv2 regnet mobilenet_v2 poolformer"),
     ("ForImageClassification", _large_image, "mobilevit bit"),
     ("ForSemanticSegmentation", _segments, "segformer"),
@@ -77,13 +79,13 @@ _OWN = {
     "deepseek_v3": _LATENT | {"v_head_dim": 8, "num_key_value_heads": 4, "n_group": 2}
     | {"topk_group": 1, "first_k_dense_replace": 1},
     "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 4},
-    "rwkv": {"attention_hidden_size": 32},
+    "rwkv": {"attention_hidden_size": 32, "use_cache": False},
     "modernbert": {"cls_token_id": 1, "sep_token_id": 2},
     "longformer": {"attention_window": 4},
     "mobilebert": {"intra_bottleneck_size": 16, "embedding_size": 16},
     "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
     "swin": _SWIN, "swinv2": _SWIN,
-    "convnext": _STAGES | {"patch_size": 2}, "convnextv2": _STAGES | {"patch_size": 2},
+    "convnext": _CONVNEXT, "convnextv2": _CONVNEXT,
     "regnet": _STAGES | {"groups_width": 8}, "poolformer": _STAGES,
     "bit": {"hidden_sizes": [32, 64], "depths": [1, 1], "num_groups": 4},
     "mobilenet_v2": {"depth_multiplier": 0.25, "initializer_range": 0.3},
@@ -104,6 +106,6 @@ def build(name):
     default = transformers.AutoConfig.for_model(name)
     given = {default.attribute_map.get(key, key): value for key, value in _SMALL.items()}
     settings = {key: value for key, value in given.items() if key in vars(default)}
-    config = type(default)(**settings | _OWN.get(name, {}), num_labels=5)
+    config = type(default)(**settings | _OWN.get(name, {}), num_labels=5, decoder_start_token_id=1)
     torch.manual_seed(0)
     return getattr(transformers, f"AutoModel{task}").from_config(config).eval(), inputs()

@@ -4,6 +4,7 @@ import itertools
 import warnings
 
 import torch
+from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_leaves, tree_map
 
 TOLERANCES = {
@@ -42,14 +43,18 @@ class Incomparable(Exception):
     """The CPU itself cannot run this sample."""
 
 
+def is_plain(tensor):
+    return tensor.layout is torch.strided and tensor.is_cpu
+
+
 def replica(value, device):
     """A copy on `device`, with the same strides in the same surrounding storage."""
     if isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu"):
         return device
     if not isinstance(value, torch.Tensor):
         return value
-    if value.layout is not torch.strided:
-        raise Incomparable("the input is sparse")
+    if not is_plain(value):
+        raise Incomparable("the input is sparse or has no data")
     plain = value.detach().resolve_conj().resolve_neg()
     whole = plain.as_strided((plain.untyped_storage().nbytes() // plain.itemsize,), (1,), 0)
     made = whole.to(device, copy=True).as_strided(
@@ -108,15 +113,56 @@ def call_backward(entry, args, kwargs):
 CALLS = {
     "values": call_function,
     "noncontiguous": call_function,
+    "permuted": call_function,
+    "extremes": call_function,
+    "nonfinite": call_function,
     "gradients": call_backward,
+    "permuted-gradients": call_backward,
     "in-place": call_in_place,
     "out": call_with_out,
 }
 
 
+def channels_last(x):
+    """The second dimension innermost, or for a matrix the first."""
+    if x.ndim < 2:
+        return x
+    dim = min(1, x.ndim - 2)
+    return x.movedim(dim, -1).contiguous().movedim(-1, dim)
+
+
+def with_nonfinite(x):
+    """About one element in six becomes NaN, an infinity or a zero."""
+    if not x.is_floating_point():
+        return x
+    choices = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0], dtype=x.dtype)
+    drawn = torch.randint(30, x.shape)
+    return torch.where(drawn < 5, choices[drawn % 5], x)
+
+
+CHANGES = {
+    "noncontiguous": noncontiguous_like,
+    "permuted": channels_last,
+    "permuted-gradients": channels_last,
+    "nonfinite": with_nonfinite,
+}
+
+
+def changed(sample, change):
+    def apply(x):
+        if not isinstance(x, torch.Tensor) or not is_plain(x):
+            return x
+        return change(x.detach()).requires_grad_(x.requires_grad)
+
+    return sample.transform(apply)
+
+
 def samples_of(entry, dtype, mode, limit):
+    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     offered = {
-        "gradients": entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu"),
+        "gradients": differentiable,
+        "permuted-gradients": differentiable,
+        "extremes": entry.reference_inputs_func,
         "in-place": entry.inplace_variant,
         "out": entry.supports_out,
         "errors": entry.error_inputs_func,
@@ -126,11 +172,13 @@ def samples_of(entry, dtype, mode, limit):
     torch.manual_seed(0)
     if mode == "errors":
         return [case.sample_input for case in entry.error_inputs("cpu")]
-    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=mode == "gradients"))
+    inputs = entry.reference_inputs if mode == "extremes" else entry.sample_inputs
+    samples = list(inputs("cpu", dtype, requires_grad=mode.endswith("gradients")))
     samples = samples[:: -(-len(samples) // limit) or 1] if limit else samples
     # Strides that an argument spells out mean something else in another layout.
-    reshaped = mode == "noncontiguous" and not entry.name.startswith("as_strided")
-    return [sample.noncontiguous() for sample in samples] if reshaped else samples
+    if mode not in CHANGES or entry.name.startswith("as_strided"):
+        return samples
+    return [changed(sample, CHANGES[mode]) for sample in samples]
 
 
 def is_random(entry, sample):
@@ -194,17 +242,18 @@ def compare(entry, sample, mode, actual, expected, exact):
             raise Mismatch(f"{got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}")
         elif got.is_cpu and tensors(actual[1]) and entry.name not in ("to", "cpu"):
             raise Mismatch("a result is on the CPU")
+    forward = not mode.endswith("gradients")
     pairs = list(zip(tensors(actual[0]), tensors(expected[0]), strict=True))
     if not is_random(entry, sample):
         values = [tensors(actual[0]), tensors(expected[0])]
-        if entry.name in TIES and mode != "gradients" and not sample.kwargs.get("stable"):
+        if entry.name in TIES and forward and not sample.kwargs.get("stable"):
             values = [resolve_ties(entry, sample, side) for side in values]
         values = [
             side + tensors(run[1]) for side, run in zip(values, (actual, expected), strict=True)
         ]
         for i, (got, want) in enumerate(zip(*values, strict=True)):
             compare_values(got.detach().cpu(), want.detach(), lambda i=i: exact(i))
-    for got, want in pairs if mode != "gradients" else ():
+    for got, want in pairs if forward else ():
         if want.layout is torch.strided and significant_strides(got) != significant_strides(want):
             raise StrideMismatch(f"strides {got.stride()}, not {want.stride()}")
 

@@ -7,8 +7,8 @@ It registers nothing in PyTorch. A lowering takes its overload's own arguments, 
 import importlib
 import pkgutil
 
-from phisdk.torch.aten._decompositions import DECOMPOSITIONS, KEEP_WHOLE
-from phisdk.torch.aten._table import LOWERINGS, READS_DATA, VIEWS, Decline
+from phisdk.torch.aten._decompositions import KEEP_WHOLE
+from phisdk.torch.aten._table import DECOMPOSITIONS, LOWERINGS, READS_DATA, VIEWS, Decline
 
 __all__ = ["DECOMPOSITIONS", "KEEP_WHOLE", "LOWERINGS", "READS_DATA", "VIEWS", "Decline"]
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch._decomp import get_decompositions
 
-from phisdk.torch.aten._table import Lowering, Overload, overloads
+from phisdk.torch.aten._table import DECOMPOSITIONS, decomposes, overloads
 
 KEEP_WHOLE = frozenset(
     overloads("linear layer_norm rms_norm scaled_dot_product_attention max_pool2d max_pool3d")
@@ -19,14 +20,15 @@ _DECOMPOSED = """
     isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor
     roll rot90 channel_shuffle pixel_shuffle pixel_unshuffle narrow_copy block_diag diag_embed
     _chunk_cat trace tril_indices triu_indices logspace _unsafe_masked_index
-    _unsafe_masked_index_put_accumulate max_unpool2d max_unpool3d
+    _unsafe_masked_index_put_accumulate
     addr linalg_cross _addmm_activation dist renorm _euclidean_dist _weight_norm_interface
     mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss
     smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits multi_margin_loss
     multilabel_margin_loss_forward
-    affine_grid_generator grid_sampler_2d _batch_norm_with_update _batch_norm_no_update
+    affine_grid_generator _batch_norm_with_update _batch_norm_no_update
     _batch_norm_with_update_functional batch_norm_backward
 """
 
-DECOMPOSITIONS: dict[Overload, Lowering] = get_decompositions(overloads(_DECOMPOSED))
+DECOMPOSITIONS.update(get_decompositions(overloads(_DECOMPOSED)))
+decomposes("_weight_norm_interface_backward")(torch.ops.aten._weight_norm_differentiable_backward)

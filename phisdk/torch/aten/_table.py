@@ -14,6 +14,8 @@ _F = TypeVar("_F", bound=Lowering)
 
 LOWERINGS: dict[Overload, Lowering] = {}
 VIEWS: dict[Overload, Lowering] = {}
+DECOMPOSITIONS: dict[Overload, Lowering] = {}
+"""Unlike lowerings, these take and give PyTorch's own tensors."""
 READS_DATA: set[Overload] = set()
 
 
@@ -33,17 +35,21 @@ def overloads(names: str) -> list[Overload]:
 
 
 def lowers(names: str, *, reads_data: bool = False) -> Callable[[_F], _F]:
+    READS_DATA.update(overloads(names) if reads_data else ())
+    return _filling(LOWERINGS, names)
+
+
+def _filling(table: dict[Overload, Lowering], names: str) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        LOWERINGS.update(dict.fromkeys(overloads(names), function))
-        READS_DATA.update(overloads(names) if reads_data else ())
+        table.update(dict.fromkeys(overloads(names), function))
         return function
 
     return register
 
 
 def views(names: str) -> Callable[[_F], _F]:
-    def register(function: _F) -> _F:
-        VIEWS.update(dict.fromkeys(overloads(names), function))
-        return function
+    return _filling(VIEWS, names)
 
-    return register
+
+def decomposes(names: str) -> Callable[[_F], _F]:
+    return _filling(DECOMPOSITIONS, names)

@@ -104,9 +104,17 @@ def view_as_complex(x: Tensor) -> Tensor:
     return _recast(x, dtype, x.shape[:-1], x.strides[:-1])
 
 
+def _copy_in_storage(x: Tensor) -> Tensor:
+    """A copy with the same strides and offset, which later views of its storage rely on."""
+    if x.meta.repeats_elements or (x.meta.is_dense and x.nbytes == x.storage.nbytes):
+        return ops.copy(x)
+    whole = x.as_strided((x.storage.nbytes // x.dtype.itemsize,), (1,), 0)
+    return ops.copy(whole).as_strided(x.shape, x.strides, x.offset)
+
+
 def _scatter_through(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def scatter(x: Tensor, source: Tensor, *where: Any) -> Tensor:
-        out = ops.copy(x)
+        out = _copy_in_storage(x)
         part = view(out, *where)
         require(
             part.shape == source.shape, f"expected src of shape {part.shape}, not {source.shape}"
@@ -135,12 +143,7 @@ for _name, _view in (("slice", sliced), ("select", Tensor.select), ("diagonal", 
 def as_strided_scatter(
     x: Tensor, source: Tensor, shape: Sizes, strides: Sizes, offset: int | None = None
 ) -> Tensor:
-    """The strides address the storage of `x`, so the copy keeps its place in one as large."""
     require(source.shape == tuple(shape), f"expected src of shape {shape}, not {source.shape}")
-    if x.meta.repeats_elements:
-        out = ops.copy(x)
-    else:
-        whole = x.as_strided((x.storage.nbytes // x.dtype.itemsize,), (1,), 0)
-        out = ops.copy(whole).as_strided(x.shape, x.strides, x.offset)
+    out = _copy_in_storage(x)
     ops.copy_(out.as_strided(shape, strides, offset), source)
     return out

@@ -79,8 +79,7 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
 
 def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Any) -> tuple[Tensor, ...]:
     """The value and position that `rank(sorted rows)` picks from each row."""
-    ordered = x.dtype.is_float or x.dtype.is_integer
-    decline_unless(ordered and x.numel, "the input is empty or has no order")
+    decline_unless(x.numel and not x.dtype.is_complex, "the input is empty or has no order")
     values, order = ops.sort(_rows(x, dim), -1)
     picked = (ops.gather(t, -1, rank(values)).movedim(-1, dim) for t in (values, order))
     return tuple(dense_copy(t if keepdim and x.ndim else t.squeeze(dim)) for t in picked)
@@ -108,3 +107,15 @@ def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = 
 
 lowers("median median.dim")(partial(_median, False))
 lowers("nanmedian nanmedian.dim")(partial(_median, True))
+
+
+def _end_of_longest_run(rows: Tensor) -> Tensor:
+    positions = ops.iota(rows.shape[-1], rows.place)
+    begins = ops.pad(rows[..., 1:] != rows[..., :-1], (1, 0), True)
+    (starts,) = scan(s.maximum, ops.where(begins, positions, 0))
+    return ops.argmax(positions - starts, -1, True)
+
+
+@lowers("mode")
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    return _ranked(x, dim, keepdim, _end_of_longest_run)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from phisdk import ops
+from phisdk.core.dtype import DataType
 from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import require
 from phisdk.ops._taps import adaptive_taps
@@ -71,7 +72,20 @@ def _adaptive_peaks(rank: int, x: Tensor, size: Sizes) -> tuple[Tensor, ...]:
     return peaks, finished(found.squeeze(axes), found.dtype, peaks.layout)
 
 
+def _unpool(rank: int, x: Tensor, positions: Tensor, size: Sizes, *window: Sizes) -> Tensor:
+    floats_only(x)
+    fits = x.ndim in (rank + 1, rank + 2) and x.shape == positions.shape and len(size) == rank
+    steps_forward = all(len(sizes) == rank for sizes in window) and min((window or [[1]])[0]) > 0
+    regular = fits and steps_forward and x.numel and min(size) > 0
+    decline_unless(regular and positions.dtype is DataType.int64, "an argument is malformed")
+    out = ops.zeros((*x.shape[:-rank], math.prod(size)), x.dtype, x.place)
+    ops.scatter_(out, -1, positions.flatten(-rank), x.flatten(-rank))
+    out = out.view(*x.shape[:-rank], *size)
+    return _like_input(out, x, rank) if rank == 2 else out
+
+
 for _rank in (2, 3):
+    lowers(f"max_unpool{_rank}d")(partial(_unpool, _rank))
     for _name in (f"max_pool{_rank}d", f"max_pool{_rank}d_with_indices"):
         lowers(_name)(getattr(ops, _name))
     lowers(f"avg_pool{_rank}d")(partial(_average, _rank))

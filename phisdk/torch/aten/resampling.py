@@ -21,12 +21,12 @@ Sampler = Callable[..., tuple[Tensor, ...]]
 """From a tensor that lends its dtype and place, two lengths and options, to `Taps` fields."""
 
 
-def _clamped(position: Expr, length: Expr) -> Expr:
+def clamped(position: Expr, length: Expr) -> Expr:
     return s.minimum(s.maximum(position.to(DataType.int64), 0), length - 1)
 
 
 def _nearest_source(result: Expr, step: Expr, shift: Expr, length: Expr) -> Expr:
-    return _clamped(s.floor((result.to(DataType.float32) + shift) * step), length)
+    return clamped(s.floor((result.to(DataType.float32) + shift) * step), length)
 
 
 def _nearest(shift: float, x: Tensor, length: int, count: int, scale: Any) -> tuple[Tensor]:
@@ -38,10 +38,10 @@ def _linear_taps(result: Expr, tap: Expr, step: Expr, shift: Expr, length: Expr)
     source = s.maximum((result + shift) * step - shift, 0)
     low = s.minimum(s.floor(source), length - 1)
     ahead = s.minimum(source - low, 1)
-    return _clamped(low + tap, length), s.where(tap.eq(0), 1 - ahead, ahead)
+    return clamped(low + tap, length), s.where(tap.eq(0), 1 - ahead, ahead)
 
 
-def _cubic(distance: Expr, a: float) -> Expr:
+def cubic(distance: Expr, a: float) -> Expr:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return s.where(distance < 1, near, s.where(distance < 2, far, 0))
@@ -51,7 +51,7 @@ def _cubic_taps(result: Expr, tap: Expr, step: Expr, shift: Expr, length: Expr) 
     source = (result + shift) * step - shift
     low = s.minimum(s.floor(source), length - 1)
     ahead = s.minimum(source - low, 1)
-    return _clamped(low - 1 + tap, length), _cubic(abs(ahead + 1 - tap), -0.75)
+    return clamped(low - 1 + tap, length), cubic(abs(ahead + 1 - tap), -0.75)
 
 
 def _step(length: int, count: int, scale: Any, align_corners: bool) -> float:
@@ -75,7 +75,7 @@ def _filtered(weigh: Any, result: Expr, tap: Expr, step: Expr, reach: Expr, leng
     inside = position < s.minimum(s.trunc(centre + reach + 0.5), length)
     stretch = s.maximum(step.to(result.dtype), 1)
     weight = s.where(inside, weigh(abs(position - centre + 0.5) / stretch), 0)
-    return _clamped(position, length), s.where(s.sum(weight).eq(0), 0, weight / s.sum(weight))
+    return clamped(position, length), s.where(s.sum(weight).eq(0), 0, weight / s.sum(weight))
 
 
 def _antialiased(body: Any, radius: int, x: Tensor, length: int, count: int, *options: Any) -> Any:
@@ -122,7 +122,7 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     )
 _declare_resize("upsample_bicubic2d", 2, partial(_interpolating, _cubic_taps, 4), True)
 _TRIANGLE = partial(_filtered, lambda distance: s.maximum(1 - distance, 0))
-_KEYS = partial(_filtered, partial(_cubic, a=-0.5))
+_KEYS = partial(_filtered, partial(cubic, a=-0.5))
 _declare_resize("_upsample_bilinear2d_aa", 2, partial(_antialiased, _TRIANGLE, 1), True)
 _declare_resize("_upsample_bicubic2d_aa", 2, partial(_antialiased, _KEYS, 2), True)
 
@@ -132,7 +132,7 @@ def _reflected(result: Expr, before: Expr, length: Expr) -> Expr:
 
 
 def _replicated(result: Expr, before: Expr, length: Expr) -> Expr:
-    return _clamped(result - before, length)
+    return clamped(result - before, length)
 
 
 def _padding(body: Any, rank: int, x: Tensor, widths: Sizes) -> Iterator[Taps]:

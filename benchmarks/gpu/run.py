@@ -24,7 +24,7 @@ import triton
 from report import Row
 from trial import REFERENCE, Entry, work
 
-# Random networks amplify bfloat16's rounding, so a contender may also err this much more than eager.
+# Random networks amplify rounding, so a contender may also err this much more than eager does.
 TOLERANCE, TIMES_EAGER = 0.02, 3
 TIMING_SECONDS = 30  # of the limit, kept for timing what has been checked by then
 

@@ -93,7 +93,7 @@ def test_a_measurement_overrules_the_rule(kernels, planned_for, tmp_path, monkey
     monkeypatch.setenv("PHISDK_CACHE_DIR", str(tmp_path))
     machine, a = kernels.H100.interpreting(), randn(24, 24)
     problem, settings, *_ = kernels.plan_matmul(machine, *[kernels.Spec.of(a)] * 3).choice
-    choice.save_records(machine, {choice.key_of(problem): choice.Record(settings, 9.0, 3.0)})
+    choice.save_records(machine, {choice.key_of(problem): choice.Record(settings, 90.0, 30.0)})
     forget_plans()
     with planned_for("measured", machine) as place:
         check(place, "cublas_matmul", ops.matmul, a @ a, a, a)

@@ -40,17 +40,24 @@ def tune_with(times, *problems):
     return dict(tune(MACHINE, problems, lambda function: next(clock)))
 
 
-@pytest.mark.parametrize(("vendor", "prefers_vendor"), [(1.0, True), (3.0, False)])
+@pytest.mark.parametrize(("vendor", "prefers_vendor"), [(100.0, True), (300.0, False)])
 def test_later_plans_use_the_fastest_setting(vendor, prefers_vendor):
     by_rule = linear(MACHINE).choice
     candidates = by_rule.problem.candidates(MACHINE)
     assert by_rule.settings != candidates[1]
     state = torch.get_rng_state()
-    tune_with([*(2.0 if i == 1 else 9.0 for i in range(len(candidates))), vendor], by_rule.problem)
+    tune_with(
+        [*(200.0 if i == 1 else 900.0 for i in range(len(candidates))), vendor], by_rule.problem
+    )
     assert linear(MACHINE, m=12).choice[1:] == (candidates[1], prefers_vendor, True)
     assert not linear(dataclasses.replace(MACHINE, name="another GPU")).choice.measured
     assert stat.S_IMODE(results_path(MACHINE).stat().st_mode) == 0o600
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_short_kernel_does_not_repay_a_call_through_torch():
+    tune_with(itertools.chain([4.0] * 5, [3.0]), linear(MACHINE).choice.problem)
+    assert linear(MACHINE).choice[2:] == (False, True)
 
 
 def test_every_kind_of_problem_is_checked_and_saved():

@@ -79,7 +79,8 @@ def adamw_step(
 
 def adamw_table(sizes: Sequence[int], addresses: Sequence[int]) -> torch.Tensor:
     """On the host. `addresses` has four for each tensor, or five with the steps."""
-    return torch.tensor([0, *itertools.accumulate(sizes), *addresses], dtype=torch.int64)
+    entries = [0, *itertools.accumulate(sizes), *addresses]
+    return torch.tensor(entries, dtype=torch.int64, device="cpu")
 
 
 def adamw_factors(

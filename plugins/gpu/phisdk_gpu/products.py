@@ -62,7 +62,7 @@ def _specs(ctx: KernelContext, out: Spec | None = None) -> list[Spec]:
     return [out or spec(ctx.outputs[0], ctx.dtype), *(spec(x, ctx.dtype) for x in ctx.inputs)]
 
 
-def _window(ctx: KernelContext) -> Window:
+def window_of(ctx: KernelContext) -> Window:
     return Window(*(ctx.attrs[name] for name in Window._fields))
 
 
@@ -81,13 +81,13 @@ def _conv2d(
 ) -> Plan:
     return plan_conv2d(
         ctx.device.machine, *_specs(ctx, out),
-        window=_window(ctx), transposed=is_transposed(ctx), epilogue=epilogue, tf32=tf32,
+        window=window_of(ctx), transposed=is_transposed(ctx), epilogue=epilogue, tf32=tf32,
     )  # fmt: skip
 
 
 def _weight_gradient(ctx: KernelContext, tf32: bool) -> Plan:
     machine = ctx.device.machine
-    return plan_conv2d_weight_gradient(machine, *_specs(ctx), window=_window(ctx), tf32=tf32)
+    return plan_conv2d_weight_gradient(machine, *_specs(ctx), window=window_of(ctx), tf32=tf32)
 
 
 MATMUL = Product(_matmul)

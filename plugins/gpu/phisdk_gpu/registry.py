@@ -22,7 +22,7 @@ def register(backend: Backend) -> None:
 
 
 def _register_vendor(backend: Backend) -> None:
-    kernel = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS)
+    kernel = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS, builds=True)
     kernel(ops.matmul, name="cublas_matmul", dtypes=FLOATS, supports=vendor.cublas_is_faster)(
         vendor.matmul
     )

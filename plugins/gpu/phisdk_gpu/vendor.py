@@ -1,23 +1,21 @@
-"""torch's routes to cuBLAS and cuDNN, or their ROCm twins, where those win; and its copy."""
+"""The calls that go to torch: products where cuBLAS or cuDNN win, and copies of rare dtypes."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from phisdk.plugin import REALS, KernelContext
+from phisdk.plugin import REALS, KernelContext, Launch
 from phisdk_gpu.attention import FORWARD, heads_fit_a_tile
-from phisdk_gpu.products import CONV2D, MATMUL, convolution_may_use_tf32, is_transposed
-
-
-@contextlib.contextmanager
-def _plain(out: Any) -> Iterator[None]:
-    """The caller's autocast must not narrow a kernel, and `out` may be an inference tensor."""
-    with torch.inference_mode(), torch.autocast(out.device.type, enabled=False):
-        yield
+from phisdk_gpu.products import (
+    CONV2D,
+    MATMUL,
+    convolution_may_use_tf32,
+    is_transposed,
+    window_of,
+)
+from phisdk_kernels import vendor
 
 
 def cublas_is_faster(ctx: KernelContext) -> bool:
@@ -25,14 +23,8 @@ def cublas_is_faster(ctx: KernelContext) -> bool:
     return (a.ndim == 2 or not bias) and MATMUL.prefers_vendor(ctx)
 
 
-def matmul(ctx: KernelContext, out: Any, a: Any, b: Any, bias: Any) -> None:
-    with _plain(out):
-        if bias is not None:
-            torch.addmm(bias, a, b, out=out)
-        elif out.is_contiguous():
-            torch.matmul(a, b, out=out)
-        else:
-            out.copy_(a @ b)
+def matmul(ctx: KernelContext) -> Launch:
+    return vendor.matmul
 
 
 def cudnn_is_faster(ctx: KernelContext) -> bool:
@@ -42,33 +34,28 @@ def cudnn_is_faster(ctx: KernelContext) -> bool:
     return CONV2D.prefers_vendor(ctx)
 
 
-def convolution(ctx: KernelContext, out: Any, x: Any, weight: Any, bias: Any, **attrs: Any) -> None:
-    cudnn, rank = torch.backends.cudnn, out.ndim - 2
-    with _plain(out):
-        # The one form of convolution that takes TF32 as an argument, not from a global.
-        result = torch.ops.aten._convolution(
-            x, weight, None, attrs["stride"], attrs["padding"], attrs["dilation"],
-            is_transposed(ctx), attrs.get("output_padding", (0,) * rank), attrs["groups"],
-            cudnn.benchmark, cudnn.deterministic, cudnn.enabled, convolution_may_use_tf32(),
-        )  # fmt: skip
-        if bias is None:
-            out.copy_(result)
-        else:
-            torch.add(result, bias.view(-1, *(1,) * rank), out=out)
+def convolution(ctx: KernelContext) -> Launch:
+    options: dict[str, Any] = {"window": window_of(ctx), "transposed": is_transposed(ctx)}
+    return lambda *tensors: vendor.convolution(*tensors, tf32=convolution_may_use_tf32(), **options)
 
 
 def fused_attention_is_faster(ctx: KernelContext) -> bool:
     """torch's fused kernels take only this form; the rest would build every score in memory."""
     query, key, value, mask = ctx.inputs
-    heads_match = ctx.attrs["enable_gqa"] or query.shape[1:2] == key.shape[1:2]
-    alike = query.ndim == key.ndim == 4 and key.shape == value.shape and heads_match
-    plain = alike and not mask and query.shape[0] == key.shape[0] and ctx.dtype.itemsize == 2
-    return plain and heads_fit_a_tile(ctx) and FORWARD.prefers_vendor(ctx)
+    if mask or not query.ndim == key.ndim == 4 or key.shape != value.shape:
+        return False
+    shares_heads = query.shape[1] != key.shape[1]
+    return (
+        query.shape[0] == key.shape[0]
+        and (not shares_heads or (ctx.attrs["enable_gqa"] and ctx.dtype.itemsize == 2))
+        and (query.shape[2] == key.shape[2] or not ctx.attrs["is_causal"])
+        and heads_fit_a_tile(ctx)
+        and FORWARD.prefers_vendor(ctx)
+    )
 
 
-def attention(ctx: KernelContext, out: Any, *inputs: Any, **attrs: Any) -> None:
-    with _plain(out):
-        out.copy_(torch.nn.functional.scaled_dot_product_attention(*inputs, **attrs))
+def attention(ctx: KernelContext) -> Launch:
+    return lambda *tensors: vendor.attention(*tensors, **ctx.attrs)
 
 
 def has_a_rare_dtype(ctx: KernelContext) -> bool:
@@ -76,7 +63,10 @@ def has_a_rare_dtype(ctx: KernelContext) -> bool:
     return any(meta.dtype not in REALS for meta in (*ctx.outputs, *ctx.inputs))
 
 
-def copy(ctx: KernelContext, out: Any, x: Any) -> None:
-    drops_imaginary = x.is_complex() and not (out.is_complex() or out.dtype is torch.bool)
-    with _plain(out):
-        out.copy_(x.real if drops_imaginary else x)
+def copy(ctx: KernelContext) -> Launch:
+    def launch(out: Any, x: Any) -> None:
+        drops_imaginary = x.is_complex() and not (out.is_complex() or out.dtype is torch.bool)
+        with vendor.plainly(out):
+            out.copy_(x.real if drops_imaginary else x)
+
+    return launch

@@ -1,6 +1,7 @@
 """The only package that touches Triton's private interfaces. Tested on 3.6 and the newest."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ Patch = tuple[Any, str, Any]  # an object, the name of an attribute, its replace
 
 # The interpreter patches triton.language in place, so nothing may compile or interpret beside it.
 LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 _ABSENT = object()
 
 

@@ -75,7 +75,11 @@ def _compile(signature: Signature, target: Target) -> Any:
         dict(signature.constants),
         {path: [["tt.divisibility", divisor]] for path, divisor in signature.divisors},
     )
-    return triton.compile(source, target=GPUTarget(*target), options=dict(signature.options))
+    # NVIDIA's maths library would otherwise read a subnormal as zero, making its logarithm -inf.
+    options = dict(signature.options) | (
+        {"enable_reflect_ftz": False} if target[0] == "cuda" else {}
+    )
+    return triton.compile(source, target=GPUTarget(*target), options=options)
 
 
 def compile_kernel(signature: Signature, target: Target) -> Any:
@@ -107,7 +111,7 @@ def load_kernel(signature: Signature, target: Target, index: int) -> tuple[Loade
 
 
 def active_driver() -> Any:
-    """Offers get_current_device, set_current_device and get_current_stream."""
+    """Offers get_current_device and get_current_stream."""
     return driver.active
 
 

@@ -38,8 +38,13 @@ class StandInDriver:
     def get_current_device(self) -> int:
         return self.device
 
-    def set_current_device(self, device: int) -> None:
-        self.device = device
+    @contextlib.contextmanager
+    def on_device(self, device: int) -> Iterator[None]:
+        previous, self.device = self.device, device
+        try:
+            yield
+        finally:
+            self.device = previous
 
     def get_current_stream(self, device: int) -> int:
         return self.stream

@@ -20,6 +20,9 @@ from .spec import power_of_two
 # Raise this when a kernel changes enough to void what was measured.
 REVISION = 1
 MOST_RECORDS = 4096
+# Records hold the device's time. A call through torch costs the host about this much more than
+# ours, which only a kernel at least as long can hide.
+VENDOR_HOST_US = 15.0
 
 _planned: collections.OrderedDict[str, Any] = collections.OrderedDict()
 
@@ -35,6 +38,10 @@ class Record(NamedTuple):
     settings: tuple[Any, ...]
     triton_us: float
     vendor_us: float
+
+    @property
+    def prefers_vendor(self) -> bool:
+        return max(self.vendor_us, VENDOR_HOST_US) < self.triton_us
 
 
 def key_of(problem: Any) -> str:
@@ -58,7 +65,7 @@ def choose(machine: Machine, problem: Any, settings: Any = None) -> Choice:
     if record:
         for candidate in problem.candidates(machine):
             if candidate == record.settings:
-                return Choice(problem, candidate, record.vendor_us < record.triton_us, True)
+                return Choice(problem, candidate, record.prefers_vendor, True)
     vendor = problem.vendor_by_rule(machine)
     return Choice(problem, settings or problem.by_rule(machine), vendor, False)
 

@@ -129,10 +129,16 @@ class _Writer:
             driver = machine.driver or active_driver()
             self.globals["current_device"] = driver.get_current_device
             self.globals["current_stream"] = driver.get_current_stream
-            self.globals["switched"] = functools.partial(_switched, driver, machine.index)
+            # Unlike Triton's switch, torch's makes no context on the GPU that it returns to.
+            switch = machine.driver.on_device if machine.driver else torch.cuda.device
+            self.globals["switched"] = functools.partial(_switched, switch, machine.index)
             again = f"switched(run, {', '.join(self.names)})"
             self.lines.append(f"if current_device() != {machine.index}: return {again}")
             self.lines.append(f"stream = current_stream({machine.index})")
+            if self.unaligned and not machine.driver:
+                # Encoding a descriptor needs a context, which autograd's threads lack until their
+                # first call of the CUDA runtime. This call is cheap, and allowed during a capture.
+                self.lines.append(f"{self._constant(torch.cuda.is_current_stream_capturing)}()")
 
     def _write_variant(self) -> None:
         names = self.buffers.values()
@@ -194,13 +200,9 @@ def _address(tensor: Any, dtype: torch.dtype, device: torch.device) -> int:
     return tensor.data_ptr()
 
 
-def _switched(driver: Any, index: int, run: Callable[..., None], *values: Any) -> None:
-    previous = driver.get_current_device()
-    driver.set_current_device(index)
-    try:
+def _switched(switch: Any, index: int, run: Callable[..., None], *values: Any) -> None:
+    with switch(index):
         run(*values)
-    finally:
-        driver.set_current_device(previous)
 
 
 def _refuse(machine: Machine) -> None:

@@ -36,10 +36,10 @@ def tune(
 
 def _measure(machine: Machine, problem: Any, timer: Timer) -> Record | None:
     trial = trial_for(problem, machine.device)
-    expected = trial.vendor()
-    if not expected.numel():
+    if not trial.out.numel():
         return None
-    tensors = torch.empty_like(expected), *trial.inputs
+    expected, tensors = torch.empty_like(trial.out), (trial.out, *trial.inputs)
+    trial.vendor(expected)
     plans = {
         settings: trial.planner(
             machine, *map(Spec.of, tensors), tf32=problem.tf32, settings=settings
@@ -56,4 +56,4 @@ def _measure(machine: Machine, problem: Any, timer: Timer) -> Record | None:
             raise RuntimeError(f"{settings} gives a wrong result for {problem}")
         times[settings] = timer(functools.partial(plan.run, *tensors))
     best = min(times, key=times.__getitem__)
-    return Record(tuple(best), times[best], timer(trial.vendor))
+    return Record(tuple(best), times[best], timer(functools.partial(trial.vendor, expected)))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from .. import vendor
 from ..attention import AttentionProblem, plan_attention
 from ..convolution import ConvolutionProblem, plan_conv2d
 from ..launch import Plan
@@ -18,7 +18,8 @@ from ..matmul import MatmulProblem, plan_matmul
 class Trial(NamedTuple):
     planner: Callable[..., Plan]
     inputs: tuple[Tensor | None, ...]  # what follows `out` in the plan's `run`
-    vendor: Callable[[], Tensor]
+    out: Tensor
+    vendor: Callable[[Tensor], None]  # fills the `out` that it is given
 
 
 def usual_problems(dtype: torch.dtype) -> list[Any]:
@@ -51,7 +52,8 @@ def _matmul(problem: MatmulProblem, random: Callable[..., Tensor]) -> Trial:
 
     a = matrix(problem.m, problem.k, problem.a_transposed)
     b = matrix(problem.k, problem.n, problem.b_transposed)
-    return Trial(plan_matmul, (a, b, None), lambda: a @ b)
+    out = a.new_empty(problem.batch, problem.m, problem.n)
+    return Trial(plan_matmul, (a, b, None), out, lambda out: vendor.matmul(out, a, b))
 
 
 def _attention(problem: AttentionProblem, random: Callable[..., Tensor]) -> Trial:
@@ -62,13 +64,13 @@ def _attention(problem: AttentionProblem, random: Callable[..., Tensor]) -> Tria
         rows = 1 if problem.mask_form == "shared" else problem.queries
         mask = torch.ones(1, 1, rows, problem.keys, dtype=problem.mask, device=q.device)
 
-    def vendor() -> Tensor:
+    def by_vendor(out: Tensor) -> None:
         given = None if problem.causal else mask  # torch takes only one, and this hides nothing
         options = {"is_causal": problem.causal, "enable_gqa": problem.group > 1}
-        return functional.scaled_dot_product_attention(q, k, v, given, **options)
+        vendor.attention(out, q, k, v, given, **options)
 
     planner = functools.partial(plan_attention, causal=problem.causal)
-    return Trial(planner, (q, k, v, mask, None, None), vendor)
+    return Trial(planner, (q, k, v, mask, None, None), q.new_empty(q.shape), by_vendor)
 
 
 def _convolution(problem: ConvolutionProblem, random: Callable[..., Tensor]) -> Trial:
@@ -79,12 +81,14 @@ def _convolution(problem: ConvolutionProblem, random: Callable[..., Tensor]) -> 
     outer, inner = sides[::-1] if problem.transposed else sides
     x = channels_last(problem.images, window.groups * problem.channels, problem.size)
     weight = channels_last(window.groups * outer, inner, problem.taps)
-    vendor = functools.partial(functional.conv2d, x, weight, None, *window)
-    if problem.transposed:
-        shape = problem.images, window.groups * problem.filters, *problem.result_size
-        vendor = functools.partial(torch.nn.grad.conv2d_input, shape, weight, x, *window)
-    planner = functools.partial(plan_conv2d, window=window, transposed=problem.transposed)
-    return Trial(planner, (x, weight, None), vendor)
+    out = channels_last(problem.images, window.groups * problem.filters, problem.result_size)
+    options: dict[str, Any] = {"window": window, "transposed": problem.transposed}
+    return Trial(
+        functools.partial(plan_conv2d, **options),
+        (x, weight, None),
+        torch.empty_like(out),
+        functools.partial(vendor.convolution, x=x, weight=weight, tf32=problem.tf32, **options),
+    )
 
 
 _TRIALS: dict[type, Callable[..., Trial]] = {

@@ -132,7 +132,8 @@ class HostDevice(ArrayDevice):
     def allocator(self, meta: TensorMeta) -> Callable[[], NDArray[Any]]:
         if meta.is_contiguous:
             return partial(np.empty, meta.shape, meta.dtype.numpy)
-        return partial(np.ndarray, meta.shape, meta.dtype.numpy, None, 0, _byte_strides(meta))
+        strided: Callable[..., NDArray[Any]] = np.ndarray
+        return partial(strided, meta.shape, meta.dtype.numpy, None, 0, _byte_strides(meta))
 
     def handle_of(self, array: NDArray[Any]) -> Bytes:
         return array.ravel("K").view(np.uint8)

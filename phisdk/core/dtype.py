@@ -41,7 +41,7 @@ class DataType(enum.Enum):
     complex64 = "complex64"
     complex128 = "complex128"
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: Any) -> None:
         self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
         self.itemsize: int = self.numpy.itemsize
         self.kind: Kind = Kind.FLOAT if "float" in name else _KINDS[self.numpy.kind]

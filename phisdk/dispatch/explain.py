@@ -33,7 +33,7 @@ class Explanation:
     @property
     def key(self) -> KernelKey | None:
         kernel, dtype = self.choice.kernel, self.choice.dtype
-        return kernel and dtype and KernelKey(kernel.backend, kernel.layout, dtype)
+        return KernelKey(kernel.backend, kernel.layout, dtype) if kernel and dtype else None
 
     @property
     def bytes_moved(self) -> int:

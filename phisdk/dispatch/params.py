@@ -113,7 +113,7 @@ class Param:
         return value
 
 
-def number(value: Any) -> bool | int | float | complex:
+def number(value: Any) -> Any:
     """A plain Python number. Reading one from a device waits for it."""
     if isinstance(value, (Tensor, np.generic)):
         value = value.item()
@@ -157,7 +157,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "Dim": _integer,
     "Dims": _integers,
     "Ints": _integers,
-    "float": lambda value: float(number(value)),  # type: ignore[arg-type]
+    "float": lambda value: float(number(value)),
     "bool": _flag,
     "str": _word,
     "DataType": DataType,

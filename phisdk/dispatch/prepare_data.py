@@ -33,10 +33,8 @@ def prepare_data(
     if not isinstance(key, (KernelKey, Arg, type(None))):
         raise DTypeError(f"prepare_data: the key must be a KernelKey, not {type(key).__name__}")
     key = key or Arg()
-    backend, layout, dtype = (
-        None if field is ANY else field
-        for field in (key.backend, layout or key.layout, dtype or key.dtype)
-    )
+    fields: list[Any] = [key.backend, layout or key.layout, dtype or key.dtype]
+    backend, layout, dtype = (None if field is ANY else field for field in fields)
     done: dict[int, Tensor] = {}
 
     def demand(x: Tensor) -> Demand:

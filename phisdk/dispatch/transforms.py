@@ -37,10 +37,10 @@ class Step:
     kind: str
     source: TensorMeta
     target: TensorMeta
-    make: Callable[[], Callable[..., Tensor]]
+    make: Callable[[], Callable[..., Any]]
 
     @cached_property
-    def run(self) -> Callable[..., Tensor]:
+    def run(self) -> Callable[..., Any]:
         return self.make()
 
     @property

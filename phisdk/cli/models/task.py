@@ -38,7 +38,7 @@ class Task:
         self.generates = self.model.can_generate()
         self.fills_mask = architecture.endswith("ForMaskedLM")
 
-        accepted = inspect.signature(self.model.forward).parameters.keys()
+        accepted = set(inspect.signature(self.model.forward).parameters)
         if self.generates:
             accepted = {self.model.main_input_name}
         kinds = [kind for kind, names in _ARGUMENTS.items() if names & accepted]

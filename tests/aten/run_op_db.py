@@ -29,7 +29,8 @@ SUITES = [
     *(f"float32:{mode}" for mode in ("gradients", "noncontiguous", "in-place", "out", "errors")),
 ]
 RIGHT_SHARE, NATIVE_SHARE = 0.99, 0.75
-WORST_FIRST = ["crash", "wrong", "raises", "strides", "fallback", "native", "incomparable"]
+FAULTS = ["crash", "wrong", "raises", "wider", "strides"]
+WORST_FIRST = [*FAULTS, "fallback", "native", "incomparable"]
 SECONDS_AN_ENTRY = 900
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("op_db_exceptions.toml").read_text())
 
@@ -90,10 +91,14 @@ def verdicts_of(entries, suite, options):
         child.join()
 
 
+def matches(name, patterns):
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
 def excuse(name, suite, kind):
     for listed in EXCEPTIONS["exception"]:
-        applies = any(fnmatch.fnmatchcase(suite, pattern) for pattern in listed["suites"])
-        if applies and kind == listed["verdict"] and name in listed["entries"]:
+        applies = matches(suite, listed["suites"]) and matches(name, listed["entries"])
+        if applies and kind == listed["verdict"]:
             return listed["reason"]
     return None
 
@@ -102,7 +107,7 @@ def run_suite(entries, suite, options):
     counts, holds = Counter(), True
     for entry, (kind, detail) in verdicts_of(entries, suite, options):
         counts[kind] += 1
-        if kind in ("crash", "wrong", "raises", "strides"):
+        if kind in FAULTS:
             reason = excuse(entry.full_name, suite, kind)
             holds &= reason is not None
             shown = (
@@ -131,8 +136,7 @@ def main():
     parser.add_argument("--fallbacks", action="store_true", help="also list what falls back")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    patterns = options.only or ["*"]
-    entries = [e for e in op_db if any(fnmatch.fnmatchcase(e.full_name, p) for p in patterns)]
+    entries = [entry for entry in op_db if matches(entry.full_name, " ".join(options.only) or "*")]
     outcomes = [run_suite(entries, suite, options) for suite in options.suites]
     return 0 if all(outcomes) else 1
 

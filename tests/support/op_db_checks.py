@@ -39,6 +39,12 @@ class StrideMismatch(Mismatch):
     kind = "strides"
 
 
+class WiderResult(Mismatch):
+    """The right values, in float32 where the CPU rounds them to a narrow float."""
+
+    kind = "wider"
+
+
 class Incomparable(Exception):
     """The CPU itself cannot run this sample."""
 
@@ -229,6 +235,11 @@ def resolve_ties(entry, sample, results):
     return [t.cpu().sort(dim).values for t in found] if unsorted else found
 
 
+def narrowed(got, want):
+    is_wider = got.dtype is torch.float32 and want.dtype in (torch.float16, torch.bfloat16)
+    return want.dtype if is_wider else got.dtype
+
+
 def compare(entry, sample, mode, actual, expected, exact):
     """`actual` and `expected` are each (results, arguments after the call)."""
     ours, theirs = tree_leaves(actual[0]), tree_leaves(expected[0])
@@ -238,7 +249,7 @@ def compare(entry, sample, mode, actual, expected, exact):
         if not isinstance(want, torch.Tensor):
             if got != want and repr(got) != repr(want):
                 raise Mismatch(f"{got!r}, not {want!r}")
-        elif (got.shape, got.dtype, got.layout) != (want.shape, want.dtype, want.layout):
+        elif (got.shape, narrowed(got, want), got.layout) != (want.shape, want.dtype, want.layout):
             raise Mismatch(f"{got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}")
         elif got.is_cpu and tensors(actual[1]) and entry.name not in ("to", "cpu"):
             raise Mismatch("a result is on the CPU")
@@ -252,7 +263,10 @@ def compare(entry, sample, mode, actual, expected, exact):
             side + tensors(run[1]) for side, run in zip(values, (actual, expected), strict=True)
         ]
         for i, (got, want) in enumerate(zip(*values, strict=True)):
-            compare_values(got.detach().cpu(), want.detach(), lambda i=i: exact(i))
+            got = got.detach().cpu().to(narrowed(got, want))
+            compare_values(got, want.detach(), lambda i=i: exact(i))
+    if any(got.dtype != want.dtype for got, want in pairs):
+        raise WiderResult(f"dtypes {[got.dtype for got, _ in pairs]}")
     for got, want in pairs if forward else ():
         if want.layout is torch.strided and significant_strides(got) != significant_strides(want):
             raise StrideMismatch(f"strides {got.stride()}, not {want.stride()}")

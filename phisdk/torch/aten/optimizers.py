@@ -92,6 +92,11 @@ def _fused_adam(
     amsgrad: bool,
     **options: Any,
 ) -> None:
+    scaled = any(options.get(name) is not None for name in ("grad_scale", "found_inf"))
+    special = scaled or amsgrad or options["maximize"] or isinstance(lr, Tensor)
+    if decoupled and parameters and not special:
+        ops.adamw_(parameters, grads, *state[:2], state[3], lr, beta1, beta2, eps, weight_decay)
+        return
     logs = [math.log(beta) if beta else -math.inf for beta in (beta1, beta2)]
     groups = parameters, *state[: 2 + amsgrad]
     _update(

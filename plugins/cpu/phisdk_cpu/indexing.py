@@ -48,23 +48,24 @@ def _line(index: TensorMeta, dim: int) -> tuple[int | slice, ...] | None:
     return tuple(slice(None) if d == dim else 0 for d in range(index.ndim))
 
 
-def _elements(meta: TensorMeta, x: Array, dim: int, index: Array) -> tuple[Array, Array]:
+def _elements(x: Array, dim: int, index: Array) -> tuple[Array, Array]:
     """A view of `x`, and the subscript of it that `index` means. Flat ones are much faster."""
-    _check(index, dim, meta.shape[dim])
     grid = np.indices(index.shape, sparse=True)
-    if not meta.is_dense or index.size <= FEW // 8:
+    if not x.flags.forc or index.size <= FEW // 8:
         return x, (*grid[:dim], index, *grid[dim + 1 :])
-    first = sum(grid[d] * stride for d, stride in enumerate(meta.strides) if d != dim)
-    return x.ravel("K"), (index if meta.strides[dim] == 1 else index * meta.strides[dim]) + first
+    strides = [stride // x.itemsize for stride in x.strides]
+    first = sum(grid[d] * stride for d, stride in enumerate(strides) if d != dim)
+    return x.ravel("K"), (index if strides[dim] == 1 else index * strides[dim]) + first
 
 
 def gather(ctx: KernelContext) -> Launch:
-    dim, (source, positions) = ctx.attrs["dim"], ctx.inputs
-    if line := _line(positions, dim):
+    dim = ctx.attrs["dim"]
+    if line := _line(ctx.inputs[1], dim):
         return lambda out, x, index: _take(out, x, dim, index[line])
 
     def run(out: Array, x: Array, index: Array) -> None:
-        view, at = _elements(source, x, dim, index)
+        _check(index, dim, x.shape[dim])
+        view, at = _elements(x, dim, index)
         if isinstance(at, tuple):
             out[...] = view[at]
         else:
@@ -74,30 +75,34 @@ def gather(ctx: KernelContext) -> Launch:
 
 
 def scatter_(ctx: KernelContext) -> Launch:
-    dim, accumulate, (target, positions, _) = ctx.attrs["dim"], ctx.attrs["accumulate"], ctx.inputs
-    line, before = _line(positions, dim), (slice(None),) * dim
-
-    def write_slices(x: Array, index: Array, source: Array) -> None:
-        _check(index[line], dim, target.shape[dim])
-        x[(*before, index[line])] = source
-
-    def add_slices(x: Array, index: Array, source: Array) -> None:
-        _check(index[line], dim, target.shape[dim])
-        x, source = x.swapaxes(0, dim), source.swapaxes(0, dim)
-        for position, part in zip(index[line].tolist(), source, strict=True):
-            total = x[position]
-            np.add(total, part, total)
-
-    def by_element(x: Array, index: Array, source: Array) -> None:
-        view, at = _elements(target, x, dim, index)
-        if not isinstance(at, tuple):
-            at, source = at.ravel(), source.ravel()
-        if accumulate:
-            np.add.at(view, at, source)
-        else:
-            view[at] = source
-
-    if line and not accumulate:
-        return write_slices
+    dim, accumulate, positions = ctx.attrs["dim"], ctx.attrs["accumulate"], ctx.inputs[1]
+    line, before, wide = _line(positions, dim), (slice(None),) * dim, ctx.dtype.compute.numpy
     long = positions.numel >= _LONG_SLICE * positions.shape[dim]
-    return quietly(add_slices if line and long else by_element)
+    column = (-1, *(1,) * (positions.ndim - 1 - dim))
+
+    def scatter(x: Array, index: Array, source: Array) -> None:
+        if line and not accumulate:
+            x[(*before, index)] = source
+        elif line and long:
+            x, source = x.swapaxes(0, dim), source.swapaxes(0, dim)
+            for position, part in zip(index.tolist(), source, strict=True):
+                total = x[position]
+                np.add(total, part, total)
+        else:
+            index = np.broadcast_to(index.reshape(column), source.shape) if line else index
+            view, at = _elements(x, dim, index)
+            if not isinstance(at, tuple):
+                at, source = at.ravel(), source.ravel()
+            (np.add.at if accumulate else np.ndarray.__setitem__)(view, at, source)
+
+    def run(x: Array, index: Array, source: Array) -> None:
+        index = index[line] if line else index
+        _check(index, dim, x.shape[dim])
+        if not accumulate or x.dtype == wide:
+            return scatter(x, index, source)
+        touched, slots = np.unique(index, return_inverse=True)
+        totals = x[(*before, touched)].astype(wide)
+        scatter(totals, slots.reshape(index.shape), source.astype(wide))
+        x[(*before, touched)] = totals
+
+    return quietly(run)

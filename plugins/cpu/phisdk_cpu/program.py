@@ -47,6 +47,8 @@ class _Writer:
         self.temporaries: set[Expr] = set()
 
         stores = [_before_last_cast(root) for root in formula.outputs]
+        if len(stores) > 1:  # Storing one output may overwrite an input that is another.
+            stores = [Expr("cast", s.dtype, (s,)) if s.kind == "input" else s for s in stores]
         nodes = scalar.walk(stores)
         self.readers = Counter([*stores, *(arg for node in nodes for arg in node.args)])
         for node in nodes:

@@ -14,10 +14,10 @@ from phisdk_cpu.arrays import FEW, Array, Shape
 Reducer = Callable[..., Array]
 
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
-_RUN = 128
+_RUN = 64
 """Terms added one after another. Rounding error grows with it."""
-_DOT_RUN = 32 * _RUN
-"""BLAS keeps 32 or more partial sums."""
+_DOT_RUN = 4096
+"""BLAS keeps 32 or more partial sums, so its runs can be longer."""
 _SHORT = 12
 """NumPy pays for each row, so rows up to this length are reduced a column at a time."""
 _ONES = {np.dtype(kind): np.ones(_DOT_RUN, kind) for kind in (np.float32, np.float64)}

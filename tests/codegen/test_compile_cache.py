@@ -109,6 +109,14 @@ def test_missing_functions_and_doubles_never_reach_the_compiler(start):
     assert not any("sinh" in source or "double" in source for source in sources)
 
 
+def test_a_written_kernel_outranks_the_generated_one(register):
+    backend = register(plain_c("cached"))
+    backend.kernel(ops.matmul, name="written")(lambda ctx, out, a, b: None)
+    x = phisdk.tensor(np.ones((4, 4), np.float32), "cached")
+    assert phisdk.explain(ops.matmul, x, x).choice.kernel.name == "written"
+    assert phisdk.explain(ops.matmul, x, x, x[0]).choice.kernel.name == "generated"
+
+
 def test_offsets_past_32_bits_are_wide():
     x = phisdk.tensor(np.ones((2, 2), np.float32))
     ctx = phisdk.explain(ops.neg, x).context

@@ -52,6 +52,21 @@ def test_views_are_read_and_written_through_their_strides(check):
         check(update, lambda x, y: update(x.clone(), y), torch.randn(3, size, 4), torch.randn(3, 6))
 
 
+def test_large_transpositions(check):
+    def update(x, y):
+        x += y.permute(2, 1, 0)
+        return x
+
+    x, y = torch.randn(70, 3, 45), torch.randn(45, 3, 70)
+    check(update, lambda x, y: update(x.clone(), y), x, y)
+    index = torch.randint(70, (45, 3, 70))
+
+    def pick(gather):
+        return lambda x, index: gather(x, 0, index.permute(2, 1, 0))
+
+    check(pick(ops.gather), pick(torch.gather), x, index)
+
+
 def test_rank_above_the_usual(check):
     def flip(x):
         return x.permute(*reversed(range(9))).contiguous()

@@ -42,7 +42,7 @@ kernel(ops.neg, lambda out, x: ctypes.string_at(0))
 kernel(ops.abs, complain_and_exit)
 kernel(ops.sign, lose)
 kernel(ops.sin, lambda out, x: time.sleep(60))
-for op, function in [(ops.mul, np.multiply), (ops.add, np.add)]:
+for op, function in [(ops.mul, np.multiply), (ops.add, np.add), (ops.div, np.divide)]:
     backend.kernel(op, dtypes=["float32"])(
         (lambda f: lambda ctx, out, x, y: f(view(x), view(y), out=view(out)))(function)
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from phisdk.codegen.c.dialect import CTarget
 from phisdk.codegen.c.source import Signature
-from phisdk.codegen.loops import Loops, Lowered, Step
+from phisdk.codegen.loops import Loops, Lowered, Operand, Step
 
 SMALL = 2048
 """Up to this many elements a launch costs more than the work, so one kernel takes any strides."""
@@ -17,6 +17,8 @@ MOST_LANES = 1024
 LONGEST_PART = 1 << 16
 """Longer sums are split, for accuracy as well as speed."""
 MOST_PARTS = 512
+STRIP = 16
+"""A transposition goes in strips this wide, so that both sides use whole cache lines."""
 
 
 class Form(NamedTuple):
@@ -52,14 +54,16 @@ def signature_of(loops: Loops, form: Form) -> Signature:
 
 def schedule(lowered: Lowered, target: CTarget, in_place: bool) -> Schedule:
     """`in_place` says that an output may be an input too."""
+    form = Form(simd=lowered.rows * lowered.length > SMALL)
+    if form.simd and target.grain > STRIP and (strips := _in_strips(lowered)):
+        lowered, form = strips, form._replace(lanes=STRIP)
     rows, length = lowered.rows, lowered.length
-    form = Form(simd=rows * length > SMALL)
     if not form.simd:
         general = _with_any_strides(lowered)
         if signature_of(general.loops, form).nbytes <= target.argument_bytes:
             lowered = general
     loops, span, parts = lowered.loops, -(-target.grain // length), 1
-    if form.simd and (lanes := _lanes(lowered, target)):
+    if form.simd and (lanes := form.lanes or _lanes(lowered, target)):
         form = form._replace(lanes=lanes)
         span = max(span, min(lanes, -(-rows // (16 * target.threads)) * 16))
     items = -(-rows // span)
@@ -96,6 +100,23 @@ def _lanes(lowered: Lowered, target: CTarget) -> int:
     return 0
 
 
+def _in_strips(lowered: Lowered) -> Lowered | None:
+    """Pointwise work as rows along the dimension in which a transposed input is contiguous."""
+    loops = lowered.loops
+    transposed = [x for x in loops.operands if x.dtype and isinstance(x.outer[-1], str)]
+    dim = next((x.outer.index(1) for x in transposed if 1 in x.outer), None)
+    scatters = any(store.offset is not None for store in loops.stores)
+    if loops.inner or scatters or dim is None or lowered.values[loops.outer[dim]] < STRIP:
+        return None
+
+    operands = {
+        x: x._replace(outer=x.outer[:dim] + x.outer[dim + 1 :], inner=(x.outer[dim],))
+        for x in loops.operands
+    }
+    outer = loops.outer[:dim] + loops.outer[dim + 1 :]
+    return Lowered(_rearranged(loops, outer, (loops.outer[dim],), operands), lowered.values)
+
+
 def _parts(items: int, length: int, target: CTarget) -> int:
     for_speed = min(target.threads // items, length // max(4 * target.grain, 256))
     return min(max(for_speed, -(-length // LONGEST_PART)), MOST_PARTS)
@@ -122,12 +143,14 @@ def _with_any_strides(lowered: Lowered) -> Lowered:
         )
         for x in loops.operands
     }
-    general = replace(
-        loops,
-        outer=outer,
-        inner=inner,
-        operands=tuple(operands.values()),
-        integers=tuple(values),
-        stores=tuple(store._replace(operand=operands[store.operand]) for store in loops.stores),
+    general = _rearranged(loops, outer, inner, operands)
+    return Lowered(replace(general, integers=tuple(values)), values)
+
+
+def _rearranged(
+    loops: Loops, outer: tuple[str, ...], inner: tuple[str, ...], operands: dict[Operand, Operand]
+) -> Loops:
+    stores = tuple(store._replace(operand=operands[store.operand]) for store in loops.stores)
+    return replace(
+        loops, outer=outer, inner=inner, operands=tuple(operands.values()), stores=stores
     )
-    return Lowered(general, values)

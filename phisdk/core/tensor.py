@@ -163,6 +163,10 @@ class Tensor:
         return self.permute(order)
 
     @property
+    def T(self) -> Tensor:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
     def mT(self) -> Tensor:
         return self.transpose(-2, -1)
 
@@ -262,6 +266,9 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         values = "<uninitialised>"

@@ -68,7 +68,7 @@ class Backend:
         self.distribution = ""
         self.region_compiler: RegionCompiler | None = None
         self.make_collectives: Callable[..., Any] | None = None
-        self._load = load
+        self._load, self._generating = load, False
         self._kernels: dict[Op | None, list[Kernel]] = {}
         self._runtimes: dict[int, Runtime] = {0: HOST} if name == CPU.backend else {}
         self._lock = fork_safe_lock()
@@ -134,7 +134,11 @@ class Backend:
 
     def generate(self, generator: Generator) -> None:
         """Register the kernels that a code generator, such as a `CDialect`, can write."""
-        generator.register(self)
+        self._generating = True
+        try:
+            generator.register(self)
+        finally:
+            self._generating = False
 
     def compiler(self, *, ops: Iterable[Any] | None = None) -> Callable[[_F], _F]:
         """Register `function(ctx, program)`, which is offered whole regions made of `ops`."""
@@ -152,9 +156,10 @@ class Backend:
         return factory
 
     def add(self, kernel: Kernel) -> None:
+        kernel.generated |= self._generating
         siblings = self._kernels.setdefault(kernel.op, [])
         for other in siblings:
-            taken = set(other.keys) & set(kernel.keys)
+            taken = other.generated == kernel.generated and set(other.keys) & set(kernel.keys)
             if taken and not (other.supports or other.ignores):
                 raise PluginError(
                     f"kernel {kernel.name} would never run: {other.name} already takes every "

@@ -61,6 +61,8 @@ class Kernel:
     arg_for: Callable[[KernelContext, str], Arg | None] | None = None
     ignores: tuple[str, ...] = ()
     """Options that the kernel's function does not take, and so must be at their defaults."""
+    generated: bool = False
+    """From a code generator, and so outranked by any kernel written for the op."""
 
     @property
     def keys(self) -> list[KernelKey]:

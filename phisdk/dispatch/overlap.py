@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 from phisdk.core.errors import OverlapError
+from phisdk.core.storage import Storage
 from phisdk.core.tensor import Tensor
 from phisdk.core.transfer import move
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.launcher import Runner
+
+FEW_PAIRS = 16
+"""Past this, as in an optimizer's lists, tensors are grouped by storage and not paired."""
 
 
 def guard_overlap(ctx: KernelContext, run: Runner) -> Runner:
@@ -16,13 +23,14 @@ def guard_overlap(ctx: KernelContext, run: Runner) -> Runner:
     count = len(ctx.inputs)
     writes = [*ctx.mutated, *range(count, count + len(ctx.outputs) * ctx.has_out)]
     reads = [slot for slot in ctx.tensors if slot not in ctx.mutated]
-    pairs = [(write, read) for write in writes for read in reads]
-    if not pairs:
+    if not writes or not reads:
         return run
     elementwise = ctx.op.pointwise and len(writes) == 1
     strict = ctx.op.pointwise or bool(ctx.mutated)
+    has_few = len(writes) * len(reads) <= FEW_PAIRS
+    few = list(product(writes, reads)) if has_few else []
 
-    def guarded(*values: Any) -> Any:
+    def guarded(*values: Any, pairs: Iterable[tuple[int, int]] = few) -> Any:
         for write, read in pairs:
             target, source = values[write], values[read]
             if target._storage is not source._storage or (elementwise and target is source):
@@ -32,7 +40,19 @@ def guard_overlap(ctx: KernelContext, run: Runner) -> Runner:
                 values = (*values[:read], copy, *values[read + 1 :])
         return run(*values)
 
-    return guarded
+    def guarded_lists(*values: Any) -> Any:
+        writers = defaultdict(list)
+        for write in writes:
+            writers[_owner(values[write])].append(write)
+        sharing = [(w, read) for read in reads for w in writers.get(_owner(values[read]), ())]
+        return guarded(*values, pairs=sharing)
+
+    return guarded if has_few else guarded_lists
+
+
+def _owner(tensor: Tensor) -> int:
+    storage = tensor._storage
+    return id(storage if isinstance(storage, Storage) else tensor)
 
 
 def _clobbers(

@@ -91,7 +91,7 @@ def _candidates(ctx: KernelContext) -> Iterator[tuple[Kernel, DataType]]:
     general = backend.kernels(None) if ctx.op.formula else []
     layout = next((meta.layout for meta in ctx.tensors.values()), DataLayout.NCHW)
     # A written kernel outranks a generated one, even at the price of a layout change.
-    named = sorted(named, key=lambda kernel: kernel.layout not in (layout, DataLayout.ANY))
+    named = sorted(named, key=lambda k: (k.generated, k.layout not in (layout, DataLayout.ANY)))
     yield from ((kernel, ctx.dtype) for kernel in named + general if ctx.dtype in kernel.dtypes)
     stored = backend.stores(ctx.runtime)
     for wider in wider_types(ctx.dtype):

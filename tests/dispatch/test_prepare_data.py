@@ -143,3 +143,15 @@ def test_overlapping_writes_are_refused_as_pytorch_refuses_them(any_place):
     assert x.tolist() == [1, 1, 5, 3, 9, 5]
     square = x[:4].view(2, 2)
     assert ops.matmul(square, square, out=square).tolist() == [[6, 4], [20, 14]]
+
+
+def test_overlap_is_found_between_long_lists():
+    def tensors():
+        return [ops.ones(4, place="sim") for _ in range(9)]
+
+    memory, parameters, grads = ops.ones(5, place="sim"), tensors(), tensors()
+    parameters[7], grads[2] = memory[1:], memory[:4]
+    steps = [ops.ones((), place="sim") for _ in range(9)]
+    with pytest.raises(phisdk.errors.OverlapError):
+        ops.adamw_(parameters, grads, tensors(), tensors(), steps)
+    assert memory.tolist() == [1] * 5

@@ -47,6 +47,7 @@ def declared(name):
     return getattr(ops, name[:-1] if is_in_place else name)
 
 
+@pytest.mark.filterwarnings("ignore::phisdk.FallbackWarning")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_only_sdk_errors(name):
     function, rng, refused = getattr(ops, name), random.Random(name), 0
@@ -57,8 +58,9 @@ def test_only_sdk_errors(name):
         place = ("cpu", "sim")[attempt % 2]
         arguments = plausible(declared(name), rng, place)
         arguments[rng.choice(names)] = draw(rng, place)
+        target = [] if declared(name) is function else [arguments.pop(names[0])]
         try:
-            function(**arguments)
+            function(*target, **arguments)
             phisdk.synchronize("sim")
         except phisdk.PhiError as error:
             assert not isinstance(error, phisdk.errors.KernelError), "a kernel met bad input"

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 
 import phisdk
 from phisdk import ops
+from phisdk.ops import scalar as s
 from support.interop import assert_matches, to_phisdk
 
 F = torch.nn.functional
@@ -29,6 +30,41 @@ def test_small_products_run_our_kernels(place):
     x, weight = randn(2, 6, 7, 5), randn(24, 3, 3, 2)
     expected = F.conv2d(x, weight, bias, (2, 1), (1, 0), groups=2)
     check(place, "triton_conv2d", ops.conv2d, expected, x, weight, bias, (2, 1), (1, 0), groups=2)
+
+
+def _ending(product, keep, scale, residual):
+    return s.where(keep & (product < 9), -s.tanh(product) * scale, 0.5) + residual
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("m", "k"), [(1, 40), (9, 40), (3, 2500)])
+def test_a_product_and_its_epilogue_are_one_kernel(place, dtype, m, k):
+    a, b, bias = randn(m, k, dtype=dtype) / 8, randn(k, 24, dtype=dtype), randn(24, dtype=dtype)
+    keep, scale, residual = operands = [randn(m, 1) < 1, randn(1), randn(m, 24, dtype=dtype)]
+    product = a.float() @ b.float() + bias
+    expected = (torch.where(keep & (product < 9), -product.tanh() * scale, 0.5) + residual).to(
+        dtype
+    )
+    tolerance = CLOSE if dtype is torch.float32 else NARROW
+    arguments = a, b, bias, operands, _ending
+    check(place, "triton_matmul", ops.fused_matmul, expected, *arguments, tolerance=tolerance)
+
+
+def _quotient(product, divisor):
+    return product + s.floor_divide(7, divisor)
+
+
+def test_an_epilogue_that_can_fail_runs_apart(place):
+    a, divisor = to_phisdk([randn(4, 4), torch.tensor([1, 2, 0, 3])], place)
+    with pytest.raises(ZeroDivisionError):
+        ops.fused_matmul(a, a, None, [divisor], _quotient).numpy()
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e5m2])
+def test_rare_dtypes_are_copied_on_the_device(place, dtype):
+    x = randn(3, 4)
+    ours = to_phisdk(x, place).astype(dtype).T.contiguous()
+    assert_matches(ours.astype("float32"), torch.real(x.to(dtype).to(torch.complex64)).T)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ def require_activation(name: str) -> None:
 
 
 @triton.jit
-def _tanh(x):
+def _tanh(x: tl.tensor) -> tl.tensor:
     # The exponential form cancels near zero, where the series does not.
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
@@ -20,17 +20,17 @@ def _tanh(x):
 
 
 @triton.jit
-def _gelu_gate(x):
+def _gelu_gate(x: tl.tensor) -> tl.tensor:
     return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
 
 
 @triton.jit
-def _gelu_tanh_gate(x):
+def _gelu_tanh_gate(x: tl.tensor) -> tl.tensor:
     return tl.sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
 
 
 @triton.jit
-def activate(x, NAME: tl.constexpr):
+def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
         y = tl.where(x < 0.0, 0.0, x)  # unlike tl.maximum, this keeps NaN
     elif NAME == "gelu":
@@ -47,7 +47,7 @@ def activate(x, NAME: tl.constexpr):
 
 
 @triton.jit
-def slope(x, NAME: tl.constexpr):
+def slope(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
         y = tl.where(x <= 0.0, 0.0, 1.0)
     elif NAME == "gelu":

@@ -22,7 +22,7 @@ _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: 
 
 
 @triton.jit
-def _pointer(entry, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+def _pointer(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     pointer = tl.load(entry).to(tl.pointer_type(DTYPE))
     if ALIGNED:
         pointer = tl.multiple_of(pointer, 16)
@@ -30,7 +30,7 @@ def _pointer(entry, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _update(pointers, index, inside, factors):
+def _update(pointers: tl.tuple, index: tl.tensor, inside: tl.tensor, factors: tl.tuple) -> None:
     shrink, mix1, mix2, step_size, correction, eps = factors
     gradient = tl.load(pointers[1] + index, inside).to(tl.float32)
     first = tl.load(pointers[2] + index, inside).to(tl.float32)
@@ -46,9 +46,9 @@ def _update(pointers, index, inside, factors):
 
 @triton.jit
 def adamw_step(
-    table, count, settings, DTYPE: tl.constexpr, STATE: tl.constexpr, ALIGNED: tl.constexpr,
-    COUNTED: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    table: tl.tensor, count: tl.tensor, settings: tl.tuple, DTYPE: tl.constexpr,
+    STATE: tl.constexpr, ALIGNED: tl.constexpr, COUNTED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     tensor, tile = find_segment(tl.program_id(0), table, count, 1, BLOCK)
     size = tl.load(table + tensor + 1) - tl.load(table + tensor)
     entry = table + count + 1 + (5 if COUNTED else 4) * tensor

@@ -26,9 +26,10 @@ _STREAMING = RowTiling(1, 4096, 8, False)
 
 @triton.jit
 def cross_entropy_forward(
-    loss, peaks, totals, fault, code, x, targets, shape, ignored, smoothing,
+    loss: tl.tensor, peaks: tl.tensor, totals: tl.tensor, fault: tl.tensor, code: tl.tensor,
+    x: tl.tuple, targets: tl.tensor, shape: tl.tuple, ignored: tl.tensor, smoothing: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     span = row_span(shape, tl.program_id(0), ROWS)
     target = load_per_row(targets, span).to(tl.int64)
     peak = tl.full((ROWS, 1), float("-inf"), tl.float32)
@@ -53,9 +54,10 @@ def cross_entropy_forward(
 
 @triton.jit
 def cross_entropy_backward(
-    dx, dloss, peaks, totals, x, targets, shape, ignored, smoothing,
+    dx: tl.tuple, dloss: tl.tensor, peaks: tl.tensor, totals: tl.tensor, x: tl.tuple,
+    targets: tl.tensor, shape: tl.tuple, ignored: tl.tensor, smoothing: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     across = tl.cdiv(shape[2], BLOCK)
     span = row_span(shape, tl.program_id(0) // across, ROWS)
     columns = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)

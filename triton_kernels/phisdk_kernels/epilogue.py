@@ -30,7 +30,10 @@ class Epilogue(NamedTuple):
 
 
 @triton.jit
-def _load(view, sizes, batch, rows, columns, m, n):
+def _load(
+    view: tl.tuple, sizes: tl.tuple, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    m: tl.tensor, n: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     if len(view) == 1:
         value = view[0]
     else:
@@ -49,7 +52,10 @@ def _load(view, sizes, batch, rows, columns, m, n):
 
 
 @triton.jit
-def finish(tile, ending, batch, rows, columns, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr):
+def finish(
+    tile: tl.tensor, ending: tl.tuple, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr,
+) -> None:  # fmt: skip
     if len(ending[4]) > 0:
         bias = _load(ending[4], ending[0], batch, rows, columns, ending[1], ending[2])
         tile += bias.to(tile.dtype)

@@ -20,29 +20,32 @@ from .launch.spec import (
 
 
 @triton.jit
-def _place(sizes, width, BLOCK: tl.constexpr):
+def _place(sizes: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     tiles = tl.cdiv(width, BLOCK)
     columns = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
     return sizes, tl.program_id(0) // tiles, columns, columns < width
 
 
 @triton.jit
-def _cells(view, place):
+def _cells(view: tl.tuple, place: tl.tuple) -> tl.tensor:
     return view[0] + offset_of(place[1], place[0], view[1]) + place[2] * view[2]
 
 
 @triton.jit
-def _load(view, place):
+def _load(view: tl.tuple, place: tl.tuple) -> tl.tensor:
     return tl.load(_cells(view, place), place[3], other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(view, place, values):
+def _store(view: tl.tuple, place: tl.tuple, values: tl.tensor) -> None:
     tl.store(_cells(view, place), values.to(view[0].dtype.element_ty), place[3])
 
 
 @triton.jit
-def gated_forward(out, gate, up, sizes, width, NAME: tl.constexpr, BLOCK: tl.constexpr):
+def gated_forward(
+    out: tl.tuple, gate: tl.tuple, up: tl.tuple, sizes: tl.tensor, width: tl.tensor,
+    NAME: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     place = _place(sizes, width, BLOCK)
     values = activate(_load(gate, place), NAME)
     if up is not None:
@@ -51,7 +54,10 @@ def gated_forward(out, gate, up, sizes, width, NAME: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit
-def gated_backward(dgate, dup, dy, gate, up, sizes, width, NAME: tl.constexpr, BLOCK: tl.constexpr):
+def gated_backward(
+    dgate: tl.tuple, dup: tl.tuple, dy: tl.tuple, gate: tl.tuple, up: tl.tuple, sizes: tl.tensor,
+    width: tl.tensor, NAME: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     place = _place(sizes, width, BLOCK)
     upstream, opening = _load(dy, place), _load(gate, place)
     gradient = upstream * slope(opening, NAME)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def offset_of(index, sizes, strides):
+def offset_of(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """Where the element with this row-major `index` lies. Always 64 bits wide."""
     offset = tl.full(index.shape, 0, tl.int64)
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
@@ -15,7 +15,7 @@ def offset_of(index, sizes, strides):
 
 
 @triton.jit
-def grouped_tile(tile, tiles_m, tiles_n):
+def grouped_tile(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tuple:
     """Walk eight rows of tiles at a time, so that programs running together share the L2 cache."""
     first = tile // (8 * tiles_n) * 8
     height = tl.minimum(tiles_m - first, 8)
@@ -24,7 +24,10 @@ def grouped_tile(tile, tiles_m, tiles_n):
 
 
 @triton.jit
-def find_segment(slot, starts, count, PER_ITEM: tl.constexpr, BLOCK: tl.constexpr):
+def find_segment(
+    slot: tl.tensor, starts: tl.tensor, count: tl.tensor, PER_ITEM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Which of `count` adjoining segments owns a tile slot, and which of its tiles that is.
 
     Segment s has items starts[s] to starts[s + 1], and its slots begin at the tile of its first

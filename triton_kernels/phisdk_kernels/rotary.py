@@ -10,9 +10,10 @@ from .rows import Rows, load_tile, row_span, store_tile
 
 @triton.jit
 def rotate_pairs(
-    out, x, cos, sin, shape, INTERLEAVED: tl.constexpr, INVERSE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+    out: tl.tuple, x: tl.tuple, cos: tl.tuple, sin: tl.tuple, shape: tl.tuple,
+    INTERLEAVED: tl.constexpr, INVERSE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:  # fmt: skip
     """The width in `shape` counts pairs."""
     span = row_span(shape, tl.program_id(0), ROWS)
     doubled = span[0], span[1], span[2], 2 * span[3]

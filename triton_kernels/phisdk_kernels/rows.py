@@ -16,41 +16,44 @@ from .launch.spec import ceil_div, collapse, needs_64_bits, power_of_two
 
 
 @triton.jit
-def row_span(shape, tile, ROWS: tl.constexpr):
+def row_span(shape: tl.tuple, tile: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """`shape` is (sizes, row count, width)."""
     return shape[0], tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS), shape[1], shape[2]
 
 
 @triton.jit
-def inside(span, columns):
+def inside(span: tl.tuple, columns: tl.tensor) -> tl.tensor:
     return (span[1] < span[2])[:, None] & (columns < span[3])[None, :]
 
 
 @triton.jit
-def _cells(view, span, columns):
+def _cells(view: tl.tuple, span: tl.tuple, columns: tl.tensor) -> tl.tensor:
     return (view[0] + offset_of(span[1], span[0], view[1]))[:, None] + (columns * view[2])[None, :]
 
 
 @triton.jit
-def load_tile(view, span, columns, other, EVICTION: tl.constexpr = None):
+def load_tile(
+    view: tl.tuple, span: tl.tuple, columns: tl.tensor, other: tl.tensor,
+    EVICTION: tl.constexpr = None,
+) -> tl.tensor:  # fmt: skip
     cells = _cells(view, span, columns)
     return tl.load(cells, inside(span, columns), other, eviction_policy=EVICTION).to(tl.float32)
 
 
 @triton.jit
-def store_tile(view, span, columns, values):
+def store_tile(view: tl.tuple, span: tl.tuple, columns: tl.tensor, values: tl.tensor) -> None:
     tl.store(
         _cells(view, span, columns), values.to(view[0].dtype.element_ty), inside(span, columns)
     )
 
 
 @triton.jit
-def load_per_row(pointer, span):
+def load_per_row(pointer: tl.tensor, span: tl.tuple) -> tl.tensor:
     return tl.load(pointer + span[1], span[1] < span[2], other=0)[:, None]
 
 
 @triton.jit
-def store_per_row(pointer, span, values):
+def store_per_row(pointer: tl.tensor, span: tl.tuple, values: tl.tensor) -> None:
     if pointer is not None:
         rows = span[1][:, None]
         tl.store(pointer + rows, values.to(pointer.dtype.element_ty), rows < span[2])

@@ -9,13 +9,13 @@ from .rows import Rows, load_tile, row_span, store_tile
 
 
 @triton.jit
-def finite_or_zero(peak):
+def finite_or_zero(peak: tl.tensor) -> tl.tensor:
     """What to subtract before exp: a row of -inf so far must not become NaN."""
     return tl.where(peak == float("-inf"), 0.0, peak)
 
 
 @triton.jit
-def fold_tile(peak, total, values):
+def fold_tile(peak: tl.tensor, total: tl.tensor, values: tl.tensor) -> tl.tuple:
     """Add a tile to each row's running maximum, and its sum of exponentials relative to that."""
     higher = tl.maximum(peak, tl.max(values, 1, keep_dims=True))
     shift = finite_or_zero(higher)
@@ -23,7 +23,9 @@ def fold_tile(peak, total, values):
 
 
 @triton.jit
-def _normalize(shifted, total, LOG: tl.constexpr, SAFE: tl.constexpr):
+def _normalize(
+    shifted: tl.tensor, total: tl.tensor, LOG: tl.constexpr, SAFE: tl.constexpr
+) -> tl.tensor:
     if SAFE:
         total = tl.where(total == 0.0, 1.0, total)
     return shifted - tl.log(total) if LOG else tl.exp(shifted) * (1.0 / total)
@@ -31,9 +33,9 @@ def _normalize(shifted, total, LOG: tl.constexpr, SAFE: tl.constexpr):
 
 @triton.jit
 def softmax_forward(
-    out, x, shape, LOG: tl.constexpr, SAFE: tl.constexpr,
+    out: tl.tuple, x: tl.tuple, shape: tl.tuple, LOG: tl.constexpr, SAFE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     span = row_span(shape, tl.program_id(0), ROWS)
     columns = tl.arange(0, BLOCK)
     if WHOLE:
@@ -53,15 +55,15 @@ def softmax_forward(
 
 
 @triton.jit
-def _gradient(y, dy, total, LOG: tl.constexpr):
+def _gradient(y: tl.tensor, dy: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
     return dy - tl.exp(y) * total if LOG else y * (dy - total)
 
 
 @triton.jit
 def softmax_backward(
-    dx, dy, y, shape, LOG: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+    dx: tl.tuple, dy: tl.tuple, y: tl.tuple, shape: tl.tuple, LOG: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, WHOLE: tl.constexpr,
+) -> None:  # fmt: skip
     span = row_span(shape, tl.program_id(0), ROWS)
     columns = tl.arange(0, BLOCK)
     if WHOLE:

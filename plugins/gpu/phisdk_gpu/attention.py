@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from phisdk.plugin import DataType, KernelContext, Launch
-from phisdk_gpu.binding import spec
+from phisdk_gpu.binding import KERNEL_FLOATS, spec
 from phisdk_gpu.products import Product, following_tf32
 from phisdk_kernels import WIDEST_HEAD, Plan, Spec, plan_attention, plan_attention_backward
 
@@ -15,7 +15,7 @@ from phisdk_kernels import WIDEST_HEAD, Plan, Spec, plan_attention, plan_attenti
 def heads_fit_a_tile(ctx: KernelContext) -> bool:
     query, key, value, mask = ctx.inputs[-4:]
     same_heads = key.shape[-3:-2] == value.shape[-3:-2]
-    narrow_mask = not mask or mask.dtype is not DataType.float64
+    narrow_mask = not mask or mask.dtype in (DataType.bool, *KERNEL_FLOATS)
     return max(query.shape[-1], value.shape[-1]) <= WIDEST_HEAD and same_heads and narrow_mask
 
 

@@ -12,6 +12,7 @@ from phisdk.plugin import DataType, KernelContext, Launch, TensorMeta
 from phisdk_kernels import Plan, Spec
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DataType}
+KERNEL_FLOATS = (DataType.float16, DataType.bfloat16, DataType.float32)
 
 
 @overload

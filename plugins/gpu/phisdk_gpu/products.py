@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from phisdk.plugin import DataType, KernelContext, Launch
-from phisdk_gpu.binding import bind, spec
+from phisdk.plugin import REALS, DataType, KernelContext, Launch
+from phisdk_gpu.binding import KERNEL_FLOATS, bind, spec
+from phisdk_gpu.generated.epilogue import epilogue_of, is_printable
 from phisdk_kernels import (
-    Epilogue,
     Plan,
     Spec,
     Window,
@@ -20,6 +21,10 @@ from phisdk_kernels import (
     plan_matmul,
     tf32_allowed,
 )
+
+MOST_OPERANDS = 3
+"""Of an epilogue. Each may hold a whole tile in registers."""
+_LARGE_BATCH, _TINY_PRODUCT = 256, 1024
 
 
 def following_tf32(
@@ -49,6 +54,8 @@ class Product(NamedTuple):
         )
 
     def prefers_vendor(self, ctx: KernelContext) -> bool:
+        if ctx.dtype not in (*KERNEL_FLOATS, DataType.float64):  # it is about to be widened
+            return False
         return self.plan(ctx, ctx.dtype is DataType.float32 and self.may_use_tf32()).prefers_vendor
 
 
@@ -57,32 +64,47 @@ def convolution_may_use_tf32() -> bool:
     return tf32_allowed() and torch.backends.cudnn.conv.fp32_precision != "ieee"
 
 
-def _specs(ctx: KernelContext, out: Spec | None = None) -> list[Spec]:
+def _specs(ctx: KernelContext) -> list[Spec]:
     """In the call's dtype: selection asks for plans before the inputs are cast."""
-    return [out or spec(ctx.outputs[0], ctx.dtype), *(spec(x, ctx.dtype) for x in ctx.inputs)]
+    return [spec(meta, ctx.dtype) for meta in (*ctx.outputs, *ctx.inputs[:3])]
 
 
 def window_of(ctx: KernelContext) -> Window:
     return Window(*(ctx.attrs[name] for name in Window._fields))
 
 
-def _matmul(
-    ctx: KernelContext, tf32: bool, out: Spec | None = None, epilogue: Epilogue | None = None
-) -> Plan:
-    return plan_matmul(ctx.device.machine, *_specs(ctx, out), epilogue=epilogue, tf32=tf32)
+def _matmul(ctx: KernelContext, tf32: bool) -> Plan:
+    return plan_matmul(ctx.device.machine, *_specs(ctx), tf32=tf32)
+
+
+def _fused_matmul(ctx: KernelContext, tf32: bool) -> Plan:
+    return plan_matmul(ctx.device.machine, *_specs(ctx), epilogue=epilogue_of(ctx), tf32=tf32)
+
+
+def gains_from_fusing(ctx: KernelContext) -> bool:
+    """Where cuBLAS is faster, it and a second kernel are."""
+    operands = ctx.input("operands")
+    fits = len(operands) <= MOST_OPERANDS and all(meta.dtype in REALS for meta in operands)
+    return fits and fills_tiles(ctx) and is_printable(ctx) and not MATMUL.prefers_vendor(ctx)
+
+
+def is_large_batch(count: int, *sizes: int) -> bool:
+    """Of matrices so small that a program for each would be nearly all padding."""
+    return count >= _LARGE_BATCH and math.prod(sizes) <= _TINY_PRODUCT
+
+
+def fills_tiles(ctx: KernelContext) -> bool:
+    *batch, m, n = ctx.outputs[0].shape
+    return not is_large_batch(math.prod(batch), m, n, ctx.inputs[0].shape[-1])
 
 
 def is_transposed(ctx: KernelContext) -> bool:
     return "output_padding" in ctx.attrs
 
 
-def _conv2d(
-    ctx: KernelContext, tf32: bool, out: Spec | None = None, epilogue: Epilogue | None = None
-) -> Plan:
-    return plan_conv2d(
-        ctx.device.machine, *_specs(ctx, out),
-        window=window_of(ctx), transposed=is_transposed(ctx), epilogue=epilogue, tf32=tf32,
-    )  # fmt: skip
+def _conv2d(ctx: KernelContext, tf32: bool) -> Plan:
+    options: dict[str, Any] = {"window": window_of(ctx), "transposed": is_transposed(ctx)}
+    return plan_conv2d(ctx.device.machine, *_specs(ctx), tf32=tf32, **options)
 
 
 def _weight_gradient(ctx: KernelContext, tf32: bool) -> Plan:
@@ -91,5 +113,6 @@ def _weight_gradient(ctx: KernelContext, tf32: bool) -> Plan:
 
 
 MATMUL = Product(_matmul)
+FUSED_MATMUL = Product(_fused_matmul)
 CONV2D = Product(_conv2d, convolution_may_use_tf32)
 WEIGHT_GRADIENT = Product(_weight_gradient, convolution_may_use_tf32)

@@ -7,9 +7,9 @@ from typing import Any
 
 from phisdk.plugin import ALL_DTYPES, ANY, FLOATS, INTEGERS, REALS, Arg, Backend, DataLayout, ops
 from phisdk_gpu import attention, layers, products, rows, sorting, training, vendor
+from phisdk_gpu.binding import KERNEL_FLOATS
 from phisdk_gpu.collectives import Collectives
 from phisdk_gpu.generated import launch
-from phisdk_gpu.rows import KERNEL_FLOATS
 
 
 def register(backend: Backend) -> None:
@@ -41,6 +41,9 @@ def _register_vendor(backend: Backend) -> None:
 def _register_products(backend: Backend) -> None:
     kernel = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS, builds=True)
     kernel(ops.matmul, name="triton_matmul", dtypes=(*FLOATS, *INTEGERS))(products.MATMUL.build)
+    kernel(ops.fused_matmul, name="triton_matmul", supports=products.gains_from_fusing)(
+        products.FUSED_MATMUL.build
+    )
     for op in (ops.conv2d, ops.conv_transpose2d):
         kernel(op, name="triton_conv2d")(products.CONV2D.build)
     kernel(ops.conv2d_weight_gradient, name="triton_conv2d_weight_gradient")(

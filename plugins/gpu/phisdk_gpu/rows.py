@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from phisdk.plugin import DataType, KernelContext, Launch, TensorMeta
-from phisdk_gpu.binding import bind_planner
+from phisdk.plugin import KernelContext, Launch, TensorMeta
+from phisdk_gpu.binding import KERNEL_FLOATS, bind_planner
 from phisdk_kernels import plan_norm, plan_norm_backward, plan_softmax, plan_softmax_backward
-
-KERNEL_FLOATS = (DataType.float16, DataType.bfloat16, DataType.float32)
 
 
 def holds_kernel_floats(ctx: KernelContext) -> bool:

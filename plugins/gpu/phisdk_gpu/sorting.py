@@ -15,8 +15,9 @@ RUN = 32
 
 @triton.jit
 def rank_runs(
-    keys, order, x, rows, length, DESCENDING: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr
-):
+    keys: tl.tensor, order: tl.tensor, x: tl.tensor, rows: tl.tensor, length: tl.tensor,
+    DESCENDING: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
     """An element's place in its run is the number of those that must come before it."""
     run = tl.program_id(0).to(length.dtype) * RUNS + tl.arange(0, RUNS)[:, None]
     across = tl.cdiv(length, RUN)
@@ -34,7 +35,10 @@ def rank_runs(
 
 
 @triton.jit
-def merge_runs(keys, order, old_keys, old_order, count, length, level, BLOCK: tl.constexpr):
+def merge_runs(
+    keys: tl.tensor, order: tl.tensor, old_keys: tl.tensor, old_order: tl.tensor, count: tl.tensor,
+    length: tl.tensor, level: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Each element searches the other run of its pair, which is 2**level long, for its place."""
     position = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
     inside = position < count

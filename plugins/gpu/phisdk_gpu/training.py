@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from phisdk.plugin import DataType, KernelContext, Launch, errors
-from phisdk_gpu.binding import TORCH_DTYPES, bind, bind_planner, spec
-from phisdk_gpu.rows import KERNEL_FLOATS
+from phisdk_gpu.binding import KERNEL_FLOATS, TORCH_DTYPES, bind, bind_planner, spec
 from phisdk_kernels import (
     Plan,
     Spec,

@@ -27,16 +27,20 @@ from .tiles import (
 
 
 @triton.jit
-def _first_statistic(shape, unit, queries, GROUP: tl.constexpr):
+def _first_statistic(
+    shape: tl.tuple, unit: tl.tensor, queries: tl.tuple, GROUP: tl.constexpr
+) -> tl.tensor:
     return (unit.to(tl.int64) * shape[2] + queries[0]) * GROUP
 
 
 @triton.jit
 def attention_backward_queries(
-    dq, dout, q, k, v, out, mask, statistics, shape, ragged, slots, prescale, rate, scale,
-    CAUSAL: tl.constexpr, GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr,
-    PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
+    dq: tl.tuple, dout: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple,
+    mask: tl.tuple, statistics: tl.tuple, shape: tl.tuple, ragged: tl.tuple, slots: tl.tensor,
+    prescale: tl.tensor, rate: tl.tensor, scale: tl.tensor, CAUSAL: tl.constexpr,
+    GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr, PART: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
     unit, part = tl.program_id(0) // slots, tl.program_id(1) * PART
     slot = slots - 1 - tl.program_id(0) % slots
     tile, queries, keys = locate(slot, shape, ragged, 0, GROUP, BLOCK_M)
@@ -80,10 +84,12 @@ def attention_backward_queries(
 
 @triton.jit
 def attention_backward_keys(
-    dk, dv, dmask, dout, q, k, v, mask, statistics, shape, ragged, slots, prescale, rate, scale,
-    CAUSAL: tl.constexpr, GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr,
-    PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
+    dk: tl.tuple, dv: tl.tuple, dmask: tl.tuple, dout: tl.tuple, q: tl.tuple, k: tl.tuple,
+    v: tl.tuple, mask: tl.tuple, statistics: tl.tuple, shape: tl.tuple, ragged: tl.tuple,
+    slots: tl.tensor, prescale: tl.tensor, rate: tl.tensor, scale: tl.tensor, CAUSAL: tl.constexpr,
+    GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr, PART: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
     """BLOCK_M keys against BLOCK_N queries at a time: the scores are transposed here."""
     unit, part = tl.program_id(0) // slots, tl.program_id(1) * PART
     tile, queries, keys = locate(tl.program_id(0) % slots, shape, ragged, 1, 1, BLOCK_M)

@@ -19,10 +19,12 @@ from .tiles import (
 
 @triton.jit
 def attention_forward(
-    out, q, k, v, mask, partial, shape, ragged, slots, splits, keys_per_split, prescale, rate,
-    CAUSAL: tl.constexpr, GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
+    out: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, mask: tl.tuple, partial: tl.tuple,
+    shape: tl.tuple, ragged: tl.tuple, slots: tl.tensor, splits: tl.tensor,
+    keys_per_split: tl.tensor, prescale: tl.tensor, rate: tl.tensor, CAUSAL: tl.constexpr,
+    GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
     """With several splits it fills `partial`, which is (sums, peaks, totals), instead of `out`."""
     part = tl.program_id(0) // slots
     unit = part // splits
@@ -72,9 +74,9 @@ def attention_forward(
 
 @triton.jit
 def attention_merge_splits(
-    out, partial, shape, splits, rate,
+    out: tl.tuple, partial: tl.tuple, shape: tl.tuple, splits: tl.tensor, rate: tl.tensor,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row_count = shape[2] * GROUP
     unit, row = tl.program_id(0) // row_count, tl.program_id(0) % row_count
     present = tl.arange(0, SPLITS) < splits

@@ -16,7 +16,7 @@ from ..softmax import finite_or_zero
 
 
 @triton.jit
-def _extent(offsets, sequence, total):
+def _extent(offsets: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> tl.tuple:
     """Clamped, so that bad offsets cannot reach outside the tensor."""
     first = tl.minimum(tl.maximum(tl.load(offsets + sequence), 0), total)
     last = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), first), total)
@@ -24,7 +24,10 @@ def _extent(offsets, sequence, total):
 
 
 @triton.jit
-def locate(slot, shape, ragged, SIDE: tl.constexpr, PER_ITEM: tl.constexpr, BLOCK: tl.constexpr):
+def locate(
+    slot: tl.tensor, shape: tl.tuple, ragged: tl.tuple, SIDE: tl.constexpr, PER_ITEM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """A tile of queries (SIDE 0) or keys (1), and the (first, count) of its sequence's of each."""
     if ragged is None:
         tile, queries, keys = slot, (0, shape[2]), (0, shape[3])
@@ -37,7 +40,9 @@ def locate(slot, shape, ragged, SIDE: tl.constexpr, PER_ITEM: tl.constexpr, BLOC
 
 
 @triton.jit
-def select(view, shape, unit, extent, GROUP: tl.constexpr):
+def select(
+    view: tl.tuple, shape: tl.tuple, unit: tl.tensor, extent: tl.tuple, GROUP: tl.constexpr
+) -> tl.tuple:
     """`unit` counts key heads through the batch."""
     start = view[0] + offset_of(unit // shape[1], shape[0], view[1])
     start += unit % shape[1] * GROUP * view[2] + extent[0] * view[3]
@@ -45,7 +50,9 @@ def select(view, shape, unit, extent, GROUP: tl.constexpr):
 
 
 @triton.jit
-def select_mask(view, shape, unit, extent, GROUP: tl.constexpr):
+def select_mask(
+    view: tl.tuple, shape: tl.tuple, unit: tl.tensor, extent: tl.tuple, GROUP: tl.constexpr
+) -> tl.tuple:
     """A mask that a head's rows all share is (pointer, batch strides, head stride, column stride),
     and narrows to the first and last of those."""
     if len(view) == 4:
@@ -56,37 +63,45 @@ def select_mask(view, shape, unit, extent, GROUP: tl.constexpr):
 
 
 @triton.jit
-def _cells(head, rows, columns, GROUP: tl.constexpr):
+def _cells(head: tl.tuple, rows: tl.tensor, columns: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     return head[0] + (rows % GROUP * head[1] + rows // GROUP * head[2] + columns * head[3])
 
 
 @triton.jit
-def load_cells(head, rows, columns, GROUP: tl.constexpr):
+def load_cells(
+    head: tl.tuple, rows: tl.tensor, columns: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
     inside = (rows < head[5]) & (columns < head[4])
     return tl.load(_cells(head, rows, columns, GROUP), inside, other=0)
 
 
 @triton.jit
-def store_cells(head, rows, columns, values, GROUP: tl.constexpr):
+def store_cells(
+    head: tl.tuple, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, GROUP: tl.constexpr
+) -> None:
     inside = (rows < head[5]) & (columns < head[4])
     tl.store(_cells(head, rows, columns, GROUP), values.to(head[0].dtype.element_ty), inside)
 
 
 @triton.jit
-def load_rows(head, rows, GROUP: tl.constexpr, WIDTH: tl.constexpr, first=0):
+def load_rows(
+    head: tl.tuple, rows: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr, first: tl.tensor = 0
+) -> tl.tensor:
     return load_cells(head, rows[:, None], first + tl.arange(0, WIDTH)[None, :], GROUP)
 
 
 @triton.jit
-def store_rows(head, rows, values, GROUP: tl.constexpr, first=0):
+def store_rows(
+    head: tl.tuple, rows: tl.tensor, values: tl.tensor, GROUP: tl.constexpr, first: tl.tensor = 0
+) -> None:
     store_cells(head, rows[:, None], first + tl.arange(0, values.shape[1])[None, :], values, GROUP)
 
 
 @triton.jit
 def visible_keys(
-    tile, rows, keys, CAUSAL: tl.constexpr, GROUP: tl.constexpr,
+    tile: tl.tensor, rows: tl.tensor, keys: tl.tensor, CAUSAL: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """For a tile of queries: the end of the key tiles that all see whole, and of those any sees."""
     whole = tl.where(tile * BLOCK_M < rows, keys, 0)
     end = whole
@@ -98,9 +113,9 @@ def visible_keys(
 
 @triton.jit
 def score(
-    products, prescale, mask, rows, keys, key_count,
-    EDGE: tl.constexpr, CAUSAL: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
+    products: tl.tensor, prescale: tl.tensor, mask: tl.tuple, rows: tl.tensor, keys: tl.tensor,
+    key_count: tl.tensor, EDGE: tl.constexpr, CAUSAL: tl.constexpr, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`rows` and `keys` broadcast to the tile, which may lie either way round."""
     scores = products
     if prescale is not None:
@@ -123,7 +138,7 @@ def score(
 
 
 @triton.jit
-def fold(peak, total, scores, rate):
+def fold(peak: tl.tensor, total: tl.tensor, scores: tl.tensor, rate: tl.tensor) -> tl.tuple:
     """A step of the running softmax: the new peak and total, the tile's unnormalised weights, and
     the factor by which all earlier weights shrink. A weight is 2 ** ((score - peak) * rate)."""
     higher = tl.maximum(peak, tl.max(scores, 1))
@@ -134,6 +149,6 @@ def fold(peak, total, scores, rate):
 
 
 @triton.jit
-def inverse_or_zero(total):
+def inverse_or_zero(total: tl.tensor) -> tl.tensor:
     """A query that sees no key attends to nothing."""
     return tl.where(total == 0.0, 0.0, 1.0 / total)

@@ -13,12 +13,14 @@ from ..matmul.kernels import store_partial
 
 
 @triton.jit
-def _split_pixel(pixel, down, across):
+def _split_pixel(pixel: tl.tensor, down: tl.tuple, across: tl.tuple) -> tl.tuple:
     return pixel // across[1] // down[1], pixel // across[1] % down[1], pixel % across[1]
 
 
 @triton.jit
-def _source(position, tap, axis, TRANSPOSED: tl.constexpr):
+def _source(
+    position: tl.tensor, tap: tl.tensor, axis: tl.tuple, TRANSPOSED: tl.constexpr
+) -> tl.tuple:
     """The input position that an output position reads through a tap, and whether there is one."""
     if TRANSPOSED:
         spread = position + axis[4] - tap * axis[5]
@@ -31,7 +33,10 @@ def _source(position, tap, axis, TRANSPOSED: tl.constexpr):
 
 
 @triton.jit
-def _gather(x, pixels, tap, channel, wanted, down, across, TRANSPOSED: tl.constexpr):
+def _gather(
+    x: tl.tuple, pixels: tl.tuple, tap: tl.tensor, channel: tl.tensor, wanted: tl.tensor,
+    down: tl.tuple, across: tl.tuple, TRANSPOSED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     row, in_rows = _source(pixels[1], tap // across[2], down, TRANSPOSED)
     column, in_columns = _source(pixels[2], tap % across[2], across, TRANSPOSED)
     cells = x[0] + (pixels[0] * x[1] + row * x[3] + column * x[4] + channel * x[2])
@@ -39,7 +44,7 @@ def _gather(x, pixels, tap, channel, wanted, down, across, TRANSPOSED: tl.conste
 
 
 @triton.jit
-def _place(m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def _place(m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     tile_m, tile_n = grouped_tile(tl.program_id(0) % (tiles_m * tiles_n), tiles_m, tiles_n)
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -48,11 +53,11 @@ def _place(m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 
 @triton.jit
 def conv2d_tiled(
-    x, weight, group_stride, down, across, runs, channels, ending,
-    ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, PRECISION: tl.constexpr,
-    TRANSPOSED: tl.constexpr, EVEN: tl.constexpr,
+    x: tl.tuple, weight: tl.tuple, group_stride: tl.tensor, down: tl.tuple, across: tl.tuple,
+    runs: tl.tensor, channels: tl.tensor, ending: tl.tuple, ACTIVATION: tl.constexpr,
+    FUNCTION: tl.constexpr, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr, EVEN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The ending's batch is (group, run of evenly spaced pixels); NHWC has one run. With EVEN,
     BLOCK_K divides `channels`, so each step stays within one tap."""
     batch, rows, columns = _place(ending[1], ending[2], BLOCK_M, BLOCK_N)
@@ -84,9 +89,10 @@ def conv2d_tiled(
 
 @triton.jit
 def conv2d_depthwise(
-    x, weight, down, across, ending, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr,
-    TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
+    x: tl.tuple, weight: tl.tuple, down: tl.tuple, across: tl.tuple, ending: tl.tuple,
+    ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, TRANSPOSED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
     """Each channel is its own group, which leaves tensor cores nothing to do."""
     batch, rows, columns = _place(ending[1], ending[2], BLOCK_M, BLOCK_N)
     pixels = _split_pixel(batch * ending[1] + rows[:, None], down, across)
@@ -102,10 +108,11 @@ def conv2d_depthwise(
 
 @triton.jit
 def conv2d_weight_gradient(
-    dy, x, partial, down, across, count, splits, per_split, ending,
+    dy: tl.tuple, x: tl.tuple, partial: tl.tensor, down: tl.tuple, across: tl.tuple,
+    count: tl.tensor, splits: tl.tensor, per_split: tl.tensor, ending: tl.tuple,
     ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A product of (output channel, pixel) and (pixel, input channel) for each group and tap."""
     part, rows, columns = _place(ending[1], ending[2], BLOCK_M, BLOCK_N)
     batch = part // splits

@@ -8,15 +8,19 @@ from ..indexing import grouped_tile, offset_of
 
 
 @triton.jit
-def store_partial(partial, tile, part, rows, columns, m, n):
+def store_partial(
+    partial: tl.tensor, tile: tl.tensor, part: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    m: tl.tensor, n: tl.tensor,
+) -> None:  # fmt: skip
     cells = partial + (part.to(tl.int64) * m + rows[:, None]) * n + columns[None, :]
     tl.store(cells, tile, (rows < m)[:, None] & (columns < n)[None, :])
 
 
 @triton.jit
 def _finish_in_halves(
-    tile, ending, batch, rows, first_column, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr
-):
+    tile: tl.tensor, ending: tl.tuple, batch: tl.tensor, rows: tl.tensor, first_column: tl.tensor,
+    ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr,
+) -> None:  # fmt: skip
     """Half a tile at a time needs half the registers and shared memory."""
     HALF: tl.constexpr = tile.shape[1] // 2
     left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, HALF)), (0, 2, 1)))
@@ -27,10 +31,11 @@ def _finish_in_halves(
 
 @triton.jit
 def matmul_tiled(
-    a, b, partial, sizes, m, n, k, splits, k_per_split, ending,
+    a: tl.tuple, b: tl.tuple, partial: tl.tensor, sizes: tl.tuple, m: tl.tensor, n: tl.tensor,
+    k: tl.tensor, splits: tl.tensor, k_per_split: tl.tensor, ending: tl.tuple,
     ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One tile of one split of k. With several splits, `matmul_sum_splits` ends the work."""
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     part = tl.program_id(0) // (tiles_m * tiles_n)
@@ -68,10 +73,11 @@ def matmul_tiled(
 
 @triton.jit
 def matmul_persistent(
-    a, b, m, n, k, ending, ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr,
-    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PROGRAMS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
+    a: tl.tensor, b: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, ending: tl.tuple,
+    ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr, PROGRAMS: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     """For Hopper: `a` and `b` are descriptors, and each multiprocessor loops over tiles. The
     flattened loop fetches the next tile's operands while this one is being stored."""
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
@@ -100,10 +106,11 @@ def matmul_persistent(
 
 @triton.jit
 def matmul_vector(
-    a, b, partial, sizes, m, n, k, splits, k_per_split, ending,
-    ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, TOTAL: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
+    a: tl.tuple, b: tl.tuple, partial: tl.tensor, sizes: tl.tuple, m: tl.tensor, n: tl.tensor,
+    k: tl.tensor, splits: tl.tensor, k_per_split: tl.tensor, ending: tl.tuple,
+    ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, TOTAL: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     """One row of `a` against BLOCK_N columns, without tensor cores: decoding is bound by reading
     `b`. It also serves the dtypes that tl.dot lacks."""
     tiles_n = tl.cdiv(n, BLOCK_N)
@@ -137,9 +144,9 @@ def matmul_vector(
 
 @triton.jit
 def matmul_sum_splits(
-    partial, m, n, splits, ending,
+    partial: tl.tensor, m: tl.tensor, n: tl.tensor, splits: tl.tensor, ending: tl.tuple,
     ACTIVATION: tl.constexpr, FUNCTION: tl.constexpr, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Adds in a fixed order, so results repeat exactly, which atomics would not give."""
     tiles_n = tl.cdiv(n, BLOCK_N)
     columns = tl.program_id(0) % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)

@@ -17,7 +17,10 @@ _COLUMN_TILING = RowTiling(16, 128, 4, False)
 
 
 @triton.jit
-def _load_terms(dy, x, weight, means, rstds, span, columns):
+def _load_terms(
+    dy: tl.tuple, x: tl.tuple, weight: tl.tensor, means: tl.tensor, rstds: tl.tensor,
+    span: tl.tuple, columns: tl.tensor,
+) -> tl.tuple:  # fmt: skip
     upstream = load_tile(dy, span, columns, 0.0)
     normal = load_tile(x, span, columns, 0.0)
     if means is not None:
@@ -30,7 +33,10 @@ def _load_terms(dy, x, weight, means, rstds, span, columns):
 
 
 @triton.jit
-def _store_dx(dx, dsummed, means, rstds, span, columns, normal, scaled, along, total):
+def _store_dx(
+    dx: tl.tuple, dsummed: tl.tuple, means: tl.tensor, rstds: tl.tensor, span: tl.tuple,
+    columns: tl.tensor, normal: tl.tensor, scaled: tl.tensor, along: tl.tensor, total: tl.tensor,
+) -> None:  # fmt: skip
     correction = normal * along
     if means is not None:
         correction += total
@@ -41,16 +47,19 @@ def _store_dx(dx, dsummed, means, rstds, span, columns, normal, scaled, along, t
 
 
 @triton.jit
-def _store_sums(sums, part, columns, width, terms):
+def _store_sums(
+    sums: tl.tensor, part: tl.tensor, columns: tl.tensor, width: tl.tensor, terms: tl.tensor
+) -> None:
     if sums is not None:
         tl.store(sums + part.to(tl.int64) * width + columns, tl.sum(terms, 0), columns < width)
 
 
 @triton.jit
 def norm_backward_rows(
-    dx, dy, x, dsummed, weight, means, rstds, weight_sums, bias_sums, shape,
+    dx: tl.tuple, dy: tl.tuple, x: tl.tuple, dsummed: tl.tuple, weight: tl.tensor, means: tl.tensor,
+    rstds: tl.tensor, weight_sums: tl.tensor, bias_sums: tl.tensor, shape: tl.tuple,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """All gradients from one reading of `x` and `dy`. Without WHOLE, the grid's first axis runs
     over columns and there is no `dx`."""
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -71,9 +80,9 @@ def norm_backward_rows(
 
 @triton.jit
 def norm_backward_wide(
-    dx, dy, x, dsummed, weight, means, rstds, shape,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+    dx: tl.tuple, dy: tl.tuple, x: tl.tuple, dsummed: tl.tuple, weight: tl.tensor, means: tl.tensor,
+    rstds: tl.tensor, shape: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
+) -> None:  # fmt: skip
     span = row_span(shape, tl.program_id(0), ROWS)
     block = tl.arange(0, BLOCK)
     along_terms = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -89,7 +98,10 @@ def norm_backward_wide(
 
 
 @triton.jit
-def _add_parts(out, sums, parts, width, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+def _add_parts(
+    out: tl.tensor, sums: tl.tensor, parts: tl.tensor, width: tl.tensor, PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     if out is not None:
         columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
         terms = tl.zeros((PARTS, BLOCK), tl.float32)
@@ -104,8 +116,9 @@ def _add_parts(out, sums, parts, width, PARTS: tl.constexpr, BLOCK: tl.constexpr
 
 @triton.jit
 def norm_sum_parts(
-    dweight, dbias, weight_sums, bias_sums, parts, width, PARTS: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
+    dweight: tl.tensor, dbias: tl.tensor, weight_sums: tl.tensor, bias_sums: tl.tensor,
+    parts: tl.tensor, width: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     _add_parts(dweight, weight_sums, parts, width, PARTS, BLOCK)
     _add_parts(dbias, bias_sums, parts, width, PARTS, BLOCK)
 

@@ -12,12 +12,15 @@ from ..rows import Rows, inside, load_tile, row_span, store_per_row, store_tile
 
 
 @triton.jit
-def load_per_column(pointer, columns, width):
+def load_per_column(pointer: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
     return tl.load(pointer + columns[None, :], columns[None, :] < width, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _load_sum(x, residual, summed, span, columns, EVICTION: tl.constexpr):
+def _load_sum(
+    x: tl.tuple, residual: tl.tuple, summed: tl.tuple, span: tl.tuple, columns: tl.tensor,
+    EVICTION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     values = load_tile(x, span, columns, 0.0, EVICTION)
     if residual is not None:
         values += load_tile(residual, span, columns, 0.0, EVICTION)
@@ -30,7 +33,9 @@ def _load_sum(x, residual, summed, span, columns, EVICTION: tl.constexpr):
 
 
 @triton.jit
-def _moments(values, span, columns, count, CENTER: tl.constexpr):
+def _moments(
+    values: tl.tensor, span: tl.tuple, columns: tl.tensor, count: tl.tensor, CENTER: tl.constexpr
+) -> tl.tuple:
     """The mean, and the sum of squares about it: subtracting squared means would cancel."""
     if CENTER:
         mean = tl.sum(values, 1, keep_dims=True) / count
@@ -41,7 +46,10 @@ def _moments(values, span, columns, count, CENTER: tl.constexpr):
 
 
 @triton.jit
-def _store(out, summed, weight, bias, span, columns, values, mean, rstd):
+def _store(
+    out: tl.tuple, summed: tl.tuple, weight: tl.tensor, bias: tl.tensor, span: tl.tuple,
+    columns: tl.tensor, values: tl.tensor, mean: tl.tensor, rstd: tl.tensor,
+) -> None:  # fmt: skip
     if summed is not None:
         store_tile(summed, span, columns, values)
     values = (values - mean) * rstd
@@ -54,9 +62,10 @@ def _store(out, summed, weight, bias, span, columns, values, mean, rstd):
 
 @triton.jit
 def norm_forward(
-    out, x, weight, bias, residual, summed, means, rstds, shape, eps,
+    out: tl.tuple, x: tl.tuple, weight: tl.tensor, bias: tl.tensor, residual: tl.tuple,
+    summed: tl.tuple, means: tl.tensor, rstds: tl.tensor, shape: tl.tuple, eps: tl.tensor,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     span = row_span(shape, tl.program_id(0), ROWS)
     columns = tl.arange(0, BLOCK)
     if WHOLE:

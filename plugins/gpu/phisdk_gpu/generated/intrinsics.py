@@ -6,7 +6,7 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
-def widened(x):
+def widened(x: tl.tensor) -> tl.tensor:
     """Triton reduces and scans nothing narrower than 32 bits."""
     if x.dtype.primitive_bitwidth < 32:
         x = x.to(tl.float32) if x.dtype.is_floating() else x.to(tl.int32)
@@ -14,14 +14,14 @@ def widened(x):
 
 
 @triton.jit
-def _mirror_negatives(bits):
+def _mirror_negatives(bits: tl.tensor) -> tl.tensor:
     """Turns a float's sign and magnitude into an integer's order, and back."""
     width: tl.constexpr = bits.dtype.primitive_bitwidth
     return tl.where(bits < 0, bits ^ (2 ** (width - 1) - 1), bits)
 
 
 @triton.jit
-def order_key(x, NAN_IS_LARGEST: tl.constexpr):
+def order_key(x: tl.tensor, NAN_IS_LARGEST: tl.constexpr) -> tl.tensor:
     """An integer that compares as `x` does. Triton's own max and min would drop a NaN."""
     key = widened(x)
     if key.dtype.is_floating():
@@ -33,7 +33,7 @@ def order_key(x, NAN_IS_LARGEST: tl.constexpr):
 
 
 @triton.jit
-def _from_key(key, like):
+def _from_key(key: tl.tensor, like: tl.tensor) -> tl.tensor:
     if like.dtype.is_floating():
         value = _mirror_negatives(key).to(like.dtype, bitcast=True)
     else:
@@ -42,48 +42,48 @@ def _from_key(key, like):
 
 
 @triton.jit
-def row_amax(x):
+def row_amax(x: tl.tensor) -> tl.tensor:
     return _from_key(tl.max(order_key(x, True), 1, keep_dims=True), x)
 
 
 @triton.jit
-def row_amin(x):
+def row_amin(x: tl.tensor) -> tl.tensor:
     return _from_key(tl.min(order_key(x, False), 1, keep_dims=True), x)
 
 
 @triton.jit
-def row_sum(x):
+def row_sum(x: tl.tensor) -> tl.tensor:
     return tl.sum(widened(x), 1, keep_dims=True).to(x.dtype)
 
 
 @triton.jit
-def _multiply(x, y):
+def _multiply(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return x * y
 
 
 @triton.jit
-def row_prod(x):
+def row_prod(x: tl.tensor) -> tl.tensor:
     return tl.reduce(widened(x), 1, _multiply, keep_dims=True).to(x.dtype)
 
 
 @triton.jit
-def row_cumsum(x, carry):
+def row_cumsum(x: tl.tensor, carry: tl.tensor) -> tl.tensor:
     return (tl.cumsum(widened(x), 1) + widened(carry)).to(x.dtype)
 
 
 @triton.jit
-def row_cumprod(x, carry):
+def row_cumprod(x: tl.tensor, carry: tl.tensor) -> tl.tensor:
     return (tl.cumprod(widened(x), 1) * widened(carry)).to(x.dtype)
 
 
 @triton.jit
-def last_column(x):
+def last_column(x: tl.tensor) -> tl.tensor:
     is_last = (tl.arange(0, x.shape[1]) == x.shape[1] - 1)[None, :]
     return row_sum(tl.where(is_last, x, tl.zeros_like(x)))
 
 
 @triton.jit
-def integer_pow(x, y):
+def integer_pow(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """By squaring. A negative power is 0, unless `x` is 1 or -1."""
     base, power = tl.broadcast(widened(x), widened(y))
     result = tl.where((power < 0) & (tl.abs(base) != 1), 0, 1).to(base.dtype)
@@ -95,7 +95,7 @@ def integer_pow(x, y):
 
 
 @triton.jit
-def pow_by_number(x, y):
+def pow_by_number(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Models mostly square and cube, which the general function would make compute-bound."""
     if y == 2:
         result = x * x
@@ -107,5 +107,5 @@ def pow_by_number(x, y):
 
 
 @triton.jit
-def report(word, code, condition):
+def report(word: tl.tensor, code: tl.tensor, condition: tl.tensor) -> None:
     tl.store(word + tl.zeros(condition.shape, tl.int32), code.to(tl.int32), condition)

@@ -42,6 +42,13 @@ def require(condition: object, message: str) -> None:
         raise InvalidArgumentError(message)
 
 
+def require_body(body: Any, operands: int) -> None:
+    try:
+        inspect.signature(body).bind(*range(operands))
+    except (TypeError, ValueError):
+        raise DTypeError(f"the body must be a function of {operands} expressions") from None
+
+
 def require_kind(dtype: DataType, kinds: Sequence[Kind], what: str = "its input") -> DataType:
     if dtype.kind not in kinds:
         wanted = " or ".join(kind.name.lower() for kind in kinds)

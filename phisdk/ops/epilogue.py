@@ -13,7 +13,7 @@ from phisdk.dispatch.op import Result
 from phisdk.dispatch.params import Input, Inputs
 from phisdk.dispatch.samples import Sample
 from phisdk.ops import scalar as s
-from phisdk.ops._declare import FLOAT, require, require_kind
+from phisdk.ops._declare import FLOAT, require, require_body, require_kind
 from phisdk.ops.fusion import fused
 from phisdk.ops.products import matmul
 from phisdk.ops.scalar import Expr
@@ -47,7 +47,7 @@ def fused_matmul(
     aligned = min(a.ndim, b.ndim) >= 2 and a.shape[:-2] == b.shape[:-2]
     require(aligned, f"expected matrices with equal batch dimensions, not {a} and {b}")
     require(not bias or bias.shape == b.shape[-1:], f"expected one bias a column, not {bias}")
-    require(callable(body), "the body must be a function of expressions")
+    require_body(body, 1 + len(operands))
     for meta in operands:
         broadcast_strides(meta.shape, meta.strides, out.shape)
     return Result(out.shape, require_kind(out.dtype, FLOAT))

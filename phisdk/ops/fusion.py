@@ -13,7 +13,7 @@ from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.entry import OpFunction, make_function
 from phisdk.dispatch.op import OPS, Op, Result
 from phisdk.dispatch.params import Inputs, Ints, Operands
-from phisdk.ops._declare import result_strides
+from phisdk.ops._declare import require_body, result_strides
 from phisdk.ops._stepwise import stepwise
 from phisdk.ops.scalar import REDUCTIONS, Expr, Formula, load, walk
 
@@ -43,6 +43,7 @@ def _formula(operands: Inputs, body: Any, axes: Shape) -> Formula:
 
 def _declaration(operands: Operands, body: Hashable, axes: Ints) -> list[Result]:
     """A scalar expression that `ops.fused` or a compiled program made."""
+    require_body(body, len(operands))
     formula = _formula(operands, body, axes)
     varying = _varying(formula, operands)
     strides = result_strides(formula.shape, operands)

@@ -61,6 +61,12 @@ def overloads(name: str) -> list[Overload]:
     return [op for op in found if _C._dispatch_has_kernel(op.name())]
 
 
+def overload_named(name: str) -> Overload:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
 def registered_for(key: str) -> set[str]:
     """The names, such as "aten::add.out", of the ops that have a kernel for `key`."""
     return set(_C._dispatch_get_registrations_for_dispatch_key(key))

@@ -31,6 +31,8 @@ def _statistics(index: int) -> dict[str, Any]:
 def install() -> None:
     _private.replace_accelerator_calls(
         synchronizeDevice=module.synchronize,
+        getStream=module.current_stream,
+        setStream=module.set_stream,
         getDeviceIndex=module.current_device,
         setDeviceIndex=module.set_device,
         exchangeDevice=_exchange_device,

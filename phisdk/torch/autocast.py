@@ -19,6 +19,7 @@ _LOWER_PRECISION = """
     conv_transpose2d.input conv_transpose3d.input prelu addmm addmv addr addbmm baddbmm bmm mm mv
     matmul einsum linear linalg_vecdot chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
     _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
+    _scaled_dot_product_flash_attention
 """
 _FLOAT32 = """
     acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt softplus

@@ -16,6 +16,7 @@ MAX_DEVICES = 127
 
 PLACES: list[Place] = []
 """By device index. It only ever grows."""
+_BY_DEVICE: dict[torch.device, Place] = {}
 
 
 class _Current(threading.local):
@@ -30,6 +31,7 @@ def add_place(place: Place) -> int:
     if place not in PLACES:
         if len(PLACES) == MAX_DEVICES:
             raise LimitError(f"PyTorch can address at most {MAX_DEVICES} places")
+        _BY_DEVICE[torch.device(TYPE, len(PLACES))] = place
         PLACES.append(place)
     return PLACES.index(place)
 
@@ -53,7 +55,7 @@ def index_of(device: Any = None) -> int:
 
 def place_of(device: Any = None) -> Place:
     """The place behind a phi device."""
-    return PLACES[index_of(device)]
+    return _BY_DEVICE.get(device) or PLACES[index_of(device)]
 
 
 def device_of(place: Place) -> torch.device:

@@ -134,7 +134,8 @@ def item(tensor: torch.Tensor) -> Any:
     if not tensor.numel():
         raise InvalidArgumentError("a tensor with no elements cannot be converted to a number")
     try:
-        return unwrap(tensor).with_meta(unwrap(tensor).meta.view(())).item()
+        values = unwrap(tensor)
+        return (values if values.numel == 1 else values.as_strided((), ())).item()
     except OpaqueTensorError:
         return tensor.cpu().flatten()[0].item()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ import torch
 from phisdk.core.errors import UnavailableError
 from phisdk.core.runtime import Runtime
 from phisdk.dispatch.discovery import get_backend, get_runtime
-from phisdk.torch.devices import CURRENT, PLACES, TYPE, index_of, place_of
+from phisdk.torch import streams
+from phisdk.torch.devices import CURRENT, PLACES, index_of, place_of
 from phisdk.torch.generators import DEFAULTS
 
 # Activation checkpointing replays a device's random numbers only if this is set.
@@ -65,9 +66,16 @@ def synchronize(device: Any = None) -> None:
     _runtime(device).synchronize()
 
 
-def current_stream(device: Any = None) -> torch.Stream:
-    """A device has one queue, which every stream stands for."""
-    return torch.Stream(torch.device(TYPE, index_of(device)))
+Stream, Event = streams.Stream, streams.Event
+current_stream = default_stream = Stream
+
+
+def stream(chosen: torch.Stream | None) -> AbstractContextManager[None]:
+    return device(chosen and chosen.device)
+
+
+def set_stream(chosen: torch.Stream) -> None:
+    set_device(chosen.device)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

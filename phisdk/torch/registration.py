@@ -22,6 +22,7 @@ from phisdk.torch import (
     module,
     recurrent,
     storage_methods,
+    transformer,
 )
 from phisdk.torch._private import AUTOCAST_KEY, AUTOGRAD_KEY, DEVICE_KEY, Overload
 from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
@@ -85,7 +86,7 @@ def _register_ops(library: Any) -> None:
     routes = _routes()
     differentiable = entered(recurrent.KERNELS | memory.WITHOUT_AUTOGRAD)
     add(DEVICE_KEY, {op: _private.metadata_kernel(op) for op in memory.METADATA_ONLY})
-    add(DEVICE_KEY, entered(memory.KERNELS) | differentiable)
+    add(DEVICE_KEY, entered(memory.KERNELS | transformer.KERNELS) | differentiable)
     add(DEVICE_KEY, {op: route.kernel() for op, route in routes.items()})
     add(AUTOGRAD_KEY, differentiable)
     add(AUTOGRAD_KEY, {op: keep_whole(routes[op]) for op in KEEP_WHOLE & routes.keys()}, True)
@@ -108,6 +109,10 @@ def _routes() -> dict[Overload, Route]:
         for kind, other in other_forms(op):
             if other not in LOWERINGS and reaches_device(other):
                 routes[other] = (Out if kind == "out" else InPlace)(other, functional)
+    # Left to PyTorch, these would first allocate outputs that the fallback has to read back.
+    structured = _private.registered_for(_private.STRUCTURED) & _private.registered_for("CPU")
+    for op in filter(reaches_device, map(_private.overload_named, structured)):
+        routes.setdefault(op, Route(op))
     for name in CONVOLUTIONS:
         for op in filter(reaches_device, _private.overloads(name)):
             routes.setdefault(op, Route(op))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -46,11 +46,17 @@ class Route:
         self.op, self.form = op, signature(op)
         self.lowering, self.decomposition = lowering, decomposition
         seeded = torch.Tag.nondeterministic_seeded in op.tags
-        self.draws = "generator" in self.form.by_name or (seeded and self.takes("generator"))
+        self.draws = "generator" in self.form.by_name or (seeded and self._takes_generator())
 
-    def takes(self, name: str) -> bool:
-        """Whether the lowering has this parameter."""
-        return bool(self.lowering and name in inspect.signature(self.lowering).parameters)
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Those of the lowering."""
+        return inspect.signature(self.lowering).parameters if self.lowering else {}
+
+    def _takes_generator(self) -> bool:
+        return any(
+            p.name == "generator" or p.kind is p.VAR_KEYWORD for p in self.parameters.values()
+        )
 
     def kernel(self) -> Kernel:
         general = entry_point(self.run)
@@ -140,26 +146,36 @@ def _repeats_elements(tensor: torch.Tensor) -> bool:
     return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-class InPlace(Route):
-    """An overload such as `add_`, by way of its functional form."""
+class _OtherForm(Route):
+    """An overload that writes what its functional form would return."""
 
     def __init__(self, op: Overload, functional: Route) -> None:
         super().__init__(op)
         self.functional = functional
 
     def kernel(self) -> Kernel:
-        general, lowering = entry_point(self.run), self.functional.lowering
-        if not lowering or self.functional.draws or not self.functional.takes("out"):
+        functional, general = self.functional, entry_point(self.run)
+        into_first = not self.form.outs
+        casts = into_first or torch.Tag.pointwise in functional.op.tags
+        direct = casts and "out" in functional.parameters
+        if not functional.lowering or functional.draws or not direct:
             return general
-        return warm_kernel(self.form, lowering, general, self._retry, into_first=True)
+        return warm_kernel(
+            self.form, functional.lowering, general, self._retry, into_first=into_first
+        )
 
     def _retry(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
-        if declines(error):
-            return entry_point(self.run)(*args, **kwargs)
         try:
+            # An output of another shape is resized, which the lowering does not do.
+            if declines(error) or (self.form.outs and type(error) is errors.InvalidArgumentError):
+                return entry_point(self.run)(*args, **kwargs)
             return self.recover(error, args, kwargs)
         finally:
             del error
+
+
+class InPlace(_OtherForm):
+    """Such as `add_`."""
 
     def first_choice(self, args: Args, kwargs: Kwargs) -> Any:
         call_place(self.form, args, kwargs)
@@ -173,12 +189,8 @@ class InPlace(Route):
         return target.copy_(result)
 
 
-class Out(Route):
-    """An overload such as `add.out`, by way of its functional form."""
-
-    def __init__(self, op: Overload, functional: Route) -> None:
-        super().__init__(op)
-        self.functional = functional
+class Out(_OtherForm):
+    """Such as `add.out`."""
 
     def first_choice(self, args: Args, kwargs: Kwargs) -> Any:
         call_place(self.form, args, kwargs)

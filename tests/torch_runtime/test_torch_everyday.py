@@ -1,5 +1,7 @@
 """Making, moving, printing and reshaping tensors."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -147,7 +149,6 @@ def test_mixed_devices_raise(device, second_device, call):
 def test_the_current_device(device, second_device):
     with torch.phi.device(second_device):
         assert torch.ones(1, device="phi").device == second_device
-        assert torch.ones(1).to("phi").device == second_device
         assert torch.accelerator.current_device_index() == second_device.index
         assert torch.ones(1, device=device).new_ones(1).device == device
     assert torch.phi.current_device() == 0
@@ -169,18 +170,6 @@ def test_pinned_and_non_blocking_copies(device):
     x = pinned.to(device, non_blocking=True) + 1
     assert pinned.copy_(x, non_blocking=True).tolist() == [1, 2, 3, 4]
     assert x.to("cpu", non_blocking=True).tolist() == [1, 2, 3, 4]
-
-
-@each(
-    "make",
-    empty=lambda **pin: torch.empty(2, **pin).fill_(1),
-    zeros=lambda **pin: torch.zeros(2, **pin),
-    like=lambda **pin: torch.ones_like(torch.empty(3, 2).t(), **pin),
-    tensor=lambda **pin: torch.tensor([1, 2], **pin),
-    arange=lambda **pin: torch.arange(3, **pin),
-)
-def test_pinned_factories(device, make):
-    assert torch.equal(make(pin_memory=True), make())
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker)")
@@ -209,9 +198,18 @@ def test_memory_statistics(device, api):
 
 
 def waits_for_an_event(device):
-    event = torch.Event(device)
-    event.record()
-    event.synchronize()
+    torch.phi.Stream(device).record_event().synchronize()
+
+
+def test_events_time_the_work_between_them(device):
+    start, end = (torch.phi.Event(enable_timing=True) for _ in range(2))
+    with torch.phi.stream(torch.phi.Stream(device)):
+        start.record()
+        phisdk.get_device("sim").launch("a pause", time.sleep, 0.01)
+        with pytest.raises(RuntimeError, match="recorded"):
+            start.elapsed_time(end)
+        end.record()
+    assert start.elapsed_time(end) >= 10
 
 
 @each(

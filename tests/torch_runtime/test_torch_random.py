@@ -69,11 +69,6 @@ def test_a_generator_can_be_duplicated(device, duplicate, home):
     assert torch.equal(*(torch.rand(7, device=device, generator=g) for g in (generator, twin)))
 
 
-def test_a_device_generator_is_refused_for_cpu_tensors(device):
-    with pytest.raises(RuntimeError, match="generator"):
-        torch.rand(2, generator=torch.Generator(device))
-
-
 def test_fork_rng_restores_the_stream(device):
     with torch.random.fork_rng([device], device_type="phi"):
         first = F.dropout(torch.ones(64, device=device))

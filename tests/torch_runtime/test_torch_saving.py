@@ -101,7 +101,7 @@ def test_storages(device):
         x = torch.arange(4, dtype=torch.uint8, device=device)
         storage = x.untyped_storage()
         storage[0], clone = 9, storage.clone()
-        storage[2:].fill_(7)
+        storage.fill_(7)
         fresh = torch.UntypedStorage(4, device=device).copy_(storage)
         return x, storage[1], clone.tolist(), bytes(fresh), storage.cpu().tolist(), len(storage)
 

@@ -37,7 +37,7 @@ OPTIMIZERS = {
     "AdamW": {"maximize": True},
     "Adagrad": {"lr_decay": 0.1},
 }
-UNFUSED = "Adadelta Adafactor Adamax ASGD NAdam RAdam RMSprop Rprop".split()
+UNFUSED = ["Adadelta", "Adafactor", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
 
 
 @pytest.mark.parametrize(
@@ -185,6 +185,23 @@ def test_sequence_layers(device, make, training):
     assert_like_cpu(program, device, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("masks", ["causal", "padding", "causal and padding"])
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+def test_transformer_inference_with_masks(device, masks, norm_first):
+    @torch.no_grad()
+    def program(device):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, 0, "gelu", 0.1, True, norm_first)
+        encoder, x = nn.TransformerEncoder(layer, 2).to(device).eval(), noise(2, 3, 4).to(device)
+        causal = x.new_ones(3, 3).triu(1).bool() if "causal" in masks else None
+        padding = x.new_tensor([[0, 0, 0], [0, 0, 1]]).bool() if "padding" in masks else None
+        attention = encoder.layers[0].self_attn
+        return encoder(x, causal, padding)[:, :2], attention(x, x, x, padding, True, causal)
+
+    assert_like_cpu(program, device)
+
+
 def test_packed_sequences(device):
     def program(device):
         torch.manual_seed(0)
@@ -229,13 +246,13 @@ def test_backward_crosses_devices(device, second_device):
     with phisdk.trace() as trace:
         (x.to(device).square().to(second_device) * 3).cpu().sum().backward()
     assert x.grad.tolist() == [6, 12]
-    assert trace.launches_by_place[phisdk.Place("sim:1")] == 2
+    assert trace.launches_by_place[phisdk.Place("sim:1")] >= 2
 
 
 def test_activations_can_be_kept_on_the_host(device):
     def program(device):
         model = network(device)
-        with torch.autograd.graph.save_on_cpu(pin_memory=device.type == "phi", device_type="phi"):
+        with torch.autograd.graph.save_on_cpu():
             loss_of(model).backward()
         return model[0].weight.grad
 

@@ -1,0 +1,1 @@
+"""Whole programs: recording, fusion, placement and execution."""

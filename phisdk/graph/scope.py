@@ -1,0 +1,77 @@
+"""Named variables, and the transformed weights that are kept beside them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+from phisdk.core.derived import DERIVED
+from phisdk.core.errors import OutOfRangeError
+from phisdk.core.tensor import Tensor
+
+
+class UnknownVariableError(OutOfRangeError, KeyError):
+    """No scope on the way to the root has a variable of that name."""
+
+
+class Scope(MutableMapping[str, Any]):
+    """Variables by name. A look-up that misses goes on to the parent; a write stays here."""
+
+    def __init__(self, variables: Any = (), parent: Scope | None = None) -> None:
+        self._variables: dict[str, Any] = dict(variables)
+        self.parent = parent
+
+    def child(self, variables: Any = ()) -> Scope:
+        return Scope(variables, self)
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._variables:
+            return self._variables[name]
+        if self.parent is None:
+            raise UnknownVariableError(f"there is no variable named {name!r}")
+        return self.parent[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._variables[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._variables, *(self.parent or ())]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"Scope({list(self._variables)}, parent={self.parent!r})"
+
+
+class Recipe(NamedTuple):
+    """How to make a transformed weight. Equal keys share one result among programs."""
+
+    sources: tuple[str, ...]
+    key: Hashable
+    make: Callable[..., Tensor]
+
+
+class TransferScope(Scope):
+    """The child scope of transformed weights. Each is made again once a source is written to."""
+
+    def __init__(self, parent: Scope, recipes: Mapping[str, Recipe]) -> None:
+        super().__init__((), parent)
+        self._recipes = recipes
+
+    def __getitem__(self, name: str) -> Any:
+        recipe = self._recipes.get(name)
+        if recipe is None:
+            return super().__getitem__(name)
+        first, *others = sources = [self[source] for source in recipe.sources]
+        if any(other.storage.shared for other in others):
+            return recipe.make(*sources)
+        stamps = [(weakref.ref(x.storage), x.storage.version, x.offset) for x in others]
+        return DERIVED.get(first, (recipe.key, *stamps), lambda _: recipe.make(*sources))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._recipes, *super().__iter__()])

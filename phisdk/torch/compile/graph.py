@@ -1,0 +1,118 @@
+"""Running one of PyTorch's graphs: programs, and between them the calls that PyTorch keeps."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from phisdk.core import errors
+from phisdk.torch.compile import _private
+from phisdk.torch.compile.fragment import Fragment
+from phisdk.torch.compile.lowering import Unlowered
+from phisdk.torch.compile.memory import Memory
+from phisdk.torch.compile.pieces import Cutter, Run, sources_of
+from phisdk.torch.errors import OutOfMemoryError
+
+SETTLED_VALUES = 2
+"""A size that has had more values than this no longer gets a whole program for each."""
+
+
+class _Step(NamedTuple):
+    piece: Run | Node
+    fragment: Fragment | None
+    dead: list[Node]
+    """What no later step reads."""
+
+
+class CompiledGraph:
+    def __init__(
+        self, module: torch.fx.GraphModule, weights: Iterable[int], memory: Memory
+    ) -> None:
+        graph = _tidied(module.graph)
+        self._memory, self._cutter = memory, Cutter(graph, memory)
+        self._inputs = graph.find_nodes(op="placeholder")
+        self._constants = {
+            node: operator.attrgetter(node.target)(module)
+            for node in graph.nodes
+            if node.op == "get_attr"
+        }
+        self._weights = {self._inputs[position] for position in weights}
+        self._sizes = [
+            (position, symbols, set[int]())
+            for position, node in enumerate(self._inputs)
+            if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
+            and len(symbols := _private.symbols_of(node.meta["val"])) == 1
+        ]
+        self._restless: frozenset[str] = frozenset()
+        self._fragments: dict[str, Fragment] = {}
+        self._plan(self._cutter.cut(self._restless))
+
+    def run(self, arguments: list[Any]) -> Any:
+        for position, symbols, seen in self._sizes:
+            if len(seen) <= SETTLED_VALUES:
+                seen.add(arguments[position])
+                if len(seen) > SETTLED_VALUES:
+                    self._restless |= symbols
+                    self._plan(self._cutter.cut(self._restless))
+        values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
+        arguments.clear()
+        try:
+            return self._follow(values)
+        except errors.OutOfMemoryError as error:
+            raise OutOfMemoryError(*error.args) from error.__cause__
+        finally:
+            values.clear()
+
+    def _follow(self, values: dict[Node, Any]) -> Any:
+        steps, position = self._steps, 0
+        while True:
+            piece, fragment, dead = steps[position]
+            given = [values[node] for node in sources_of(piece)]
+            for node in dead:
+                del values[node]
+            if isinstance(piece, Node):
+                known = dict(zip(sources_of(piece), given, strict=True))
+                args, kwargs = map_arg((piece.args, piece.kwargs), known.__getitem__)
+                if piece.op == "output":
+                    return args[0]
+                values[piece] = piece.target(*args, **kwargs)
+                del known, args, kwargs
+            else:
+                assert fragment
+                try:
+                    values.update(zip(piece.outputs, fragment.run(given), strict=True))
+                except Unlowered as declined:
+                    values.update(zip(piece.inputs, given, strict=True))
+                    parts = self._cutter.cut_out(piece.nodes[declined.position], piece)
+                    steps = self._plan([*steps[:position], *parts, *steps[position + 1 :]])
+                    continue
+            position += 1
+
+    def _plan(self, pieces: Sequence[_Step | Run | Node]) -> list[_Step]:
+        steps = [x if isinstance(x, _Step) else _Step(x, self._fragment(x), []) for x in pieces]
+        last = {node: at for at, step in enumerate(steps) for node in sources_of(step.piece)}
+        steps = [step._replace(dead=[]) for step in steps]
+        for node, at in last.items():
+            steps[at].dead.append(node)
+        self._steps = steps
+        return steps
+
+    def _fragment(self, piece: Run | Node) -> Fragment | None:
+        if isinstance(piece, Node):
+            return None
+        fragment = Fragment(piece, self._weights, self._memory)
+        return self._fragments.setdefault(fragment.key, fragment)
+
+
+def _tidied(graph: torch.fx.Graph) -> torch.fx.Graph:
+    for node in list(graph.nodes):
+        if node.target in _private.WITHOUT_EFFECT:
+            graph.erase_node(node)
+        elif node.target is torch.ops.aten.copy_.default:
+            node.replace_all_uses_with(node.args[0])
+    return graph

@@ -1,0 +1,84 @@
+"""Between torch tensors on phi, cuda and cpu and phisdk tensors, without a copy."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from phisdk.core.errors import InvalidArgumentError
+from phisdk.core.place import CPU, Place
+from phisdk.core.tensor import Tensor
+from phisdk.dispatch.config import MODE
+from phisdk.dispatch.discovery import get_runtime
+from phisdk.ops.creation import from_dlpack
+from phisdk.ops.random import Generator
+from phisdk.torch import generators, host
+from phisdk.torch.aten import Decline
+from phisdk.torch.devices import TYPE, place_of
+from phisdk.torch.tensors import TORCH_DTYPES, stores, unwrap, wrap
+
+
+class _TorchStream(Generator):
+    """For plain tensors: each draw is seeded by PyTorch's generator, so `manual_seed` holds."""
+
+    def take(self, count: int) -> tuple[int, int]:
+        if MODE.get().tracing:
+            return super().take(count)
+        return generators.stream(torch.default_generator, CPU).take(count)
+
+
+_PLAIN_STREAM = _TorchStream()
+
+
+class Memory:
+    """`host` runs what is on plain CPU tensors."""
+
+    def __init__(self, host: Place) -> None:
+        shared = getattr(get_runtime(host).device, "torch_device", None) == torch.device("cpu")
+        if host is not CPU and not shared:
+            raise InvalidArgumentError(
+                f"{host} cannot use the memory of CPU tensors; "
+                f"move them to phisdk.torch.device({str(host)!r}) instead"
+            )
+        self.host = host
+
+    def place_of(self, device: torch.device) -> Place:
+        if device.type == TYPE:
+            return place_of(device)
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            return Place("gpu", index)
+        if device.type != "cpu":
+            raise Decline(f"no backend runs {device} tensors")
+        return self.host
+
+    def holds(self, traced: torch.Tensor) -> bool:
+        """Whether a phisdk tensor can describe one like this."""
+        plain = traced.layout is torch.strided and not (traced.is_conj() or traced.is_neg())
+        if not plain or traced.device.type not in (TYPE, "cuda", "cpu"):
+            return False
+        return _stores(self.place_of(traced.device), traced.dtype)
+
+    def stream(self, device: torch.device) -> Generator:
+        return generators.stream(None, place_of(device)) if device.type == TYPE else _PLAIN_STREAM
+
+    def borrow(self, tensor: Any) -> Tensor:
+        if tensor.is_cpu and self.host is CPU:
+            return host.borrow(tensor)
+        if tensor.is_cpu or tensor.is_cuda:
+            return from_dlpack(tensor, self.place_of(tensor.device))
+        return unwrap(tensor)
+
+    def hand_over(self, tensor: Tensor, device: torch.device) -> torch.Tensor:
+        if device.type == TYPE:
+            return wrap(tensor)
+        if tensor.place is not CPU:
+            return tensor.array
+        made = torch.empty(0, dtype=TORCH_DTYPES[tensor.dtype], device="cpu")
+        storage = torch.from_numpy(tensor.handle).untyped_storage()
+        return made.set_(storage, tensor.offset, tensor.shape, tensor.strides)
+
+
+_stores = lru_cache(maxsize=256)(stores)

@@ -32,6 +32,11 @@ def test_small_products_run_our_kernels(place):
     check(place, "triton_conv2d", ops.conv2d, expected, x, weight, bias, (2, 1), (1, 0), groups=2)
 
 
+def test_a_large_batch_of_tiny_matrices_shares_programs(place):
+    a, b, bias = randn(300, 2, 3), randn(300, 3, 4), randn(4)
+    check(place, "triton_generated", ops.matmul, a @ b + bias, a, b, bias)
+
+
 def _ending(product, keep, scale, residual):
     return s.where(keep & (product < 9), -s.tanh(product) * scale, 0.5) + residual
 

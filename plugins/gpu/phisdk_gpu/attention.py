@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from phisdk.plugin import DataType, KernelContext, Launch
 from phisdk_gpu.binding import KERNEL_FLOATS, spec
-from phisdk_gpu.products import Product, following_tf32
+from phisdk_gpu.products import Product, following_tf32, is_large_batch
 from phisdk_kernels import WIDEST_HEAD, Plan, Spec, plan_attention, plan_attention_backward
 
 
-def heads_fit_a_tile(ctx: KernelContext) -> bool:
+def heads_suit_the_tiles(ctx: KernelContext) -> bool:
     query, key, value, mask = ctx.inputs[-4:]
     same_heads = key.shape[-3:-2] == value.shape[-3:-2]
     narrow_mask = not mask or mask.dtype in (DataType.bool, *KERNEL_FLOATS)
-    return max(query.shape[-1], value.shape[-1]) <= WIDEST_HEAD and same_heads and narrow_mask
+    fits = max(query.shape[-1], value.shape[-1]) <= WIDEST_HEAD
+    tiny = is_large_batch(math.prod(query.shape[:-2]), query.shape[-2], *key.shape[-2:])
+    return fits and same_heads and narrow_mask and not tiny
 
 
 def _with_heads(ctx: KernelContext) -> list[Spec]:

@@ -102,6 +102,11 @@ def is_transposed(ctx: KernelContext) -> bool:
     return "output_padding" in ctx.attrs
 
 
+def images_fill_tiles(ctx: KernelContext) -> bool:
+    (out,), weight = ctx.outputs, ctx.inputs[1]
+    return not is_large_batch(out.shape[0], *out.shape[2:], weight.numel)
+
+
 def _conv2d(ctx: KernelContext, tf32: bool) -> Plan:
     options: dict[str, Any] = {"window": window_of(ctx), "transposed": is_transposed(ctx)}
     return plan_conv2d(ctx.device.machine, *_specs(ctx), tf32=tf32, **options)

@@ -40,12 +40,14 @@ def _register_vendor(backend: Backend) -> None:
 
 def _register_products(backend: Backend) -> None:
     kernel = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS, builds=True)
-    kernel(ops.matmul, name="triton_matmul", dtypes=(*FLOATS, *INTEGERS))(products.MATMUL.build)
+    matmul = partial(kernel, ops.matmul, dtypes=(*FLOATS, *INTEGERS))
+    matmul(name="triton_matmul", supports=products.fills_tiles)(products.MATMUL.build)
+    matmul(name="triton_generated")(launch.build)
     kernel(ops.fused_matmul, name="triton_matmul", supports=products.gains_from_fusing)(
         products.FUSED_MATMUL.build
     )
     for op in (ops.conv2d, ops.conv_transpose2d):
-        kernel(op, name="triton_conv2d")(products.CONV2D.build)
+        kernel(op, name="triton_conv2d", supports=products.images_fill_tiles)(products.CONV2D.build)
     kernel(ops.conv2d_weight_gradient, name="triton_conv2d_weight_gradient")(
         products.WEIGHT_GRADIENT.build
     )
@@ -53,7 +55,7 @@ def _register_products(backend: Backend) -> None:
         (ops.scaled_dot_product_attention, "triton_attention", attention.FORWARD),
         (ops.attention_backward, "triton_attention_backward", attention.BACKWARD),
     ):
-        kernel(op, name=name, supports=attention.heads_fit_a_tile)(family.build)
+        kernel(op, name=name, supports=attention.heads_suit_the_tiles)(family.build)
     kernel(
         ops.ragged_attention, name="triton_attention", supports=attention.ragged_heads_fit_a_tile
     )(attention.ragged)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from phisdk.plugin import REALS, KernelContext, Launch
-from phisdk_gpu.attention import FORWARD, heads_fit_a_tile
+from phisdk_gpu.attention import FORWARD, heads_suit_the_tiles
 from phisdk_gpu.products import (
     CONV2D,
     MATMUL,
@@ -49,7 +49,7 @@ def fused_attention_is_faster(ctx: KernelContext) -> bool:
         query.shape[0] == key.shape[0]
         and (not shares_heads or (ctx.attrs["enable_gqa"] and ctx.dtype.itemsize == 2))
         and (query.shape[2] == key.shape[2] or not ctx.attrs["is_causal"])
-        and heads_fit_a_tile(ctx)
+        and heads_suit_the_tiles(ctx)
         and FORWARD.prefers_vendor(ctx)
     )
 

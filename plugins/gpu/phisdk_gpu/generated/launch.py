@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from phisdk.plugin import Arg, DataType, KernelContext, Launch, Lowered, errors, lower
+from phisdk.plugin import Arg, DataType, KernelContext, Launch, Lowered, errors, lower, lower_matmul
 from phisdk_gpu.binding import TORCH_DTYPES, bind
 from phisdk_gpu.generated.expressions import carrier, is_supported
 from phisdk_gpu.generated.printer import print_loops
@@ -24,7 +24,7 @@ def widen_for_atomics(ctx: KernelContext, name: str) -> Arg | None:
 
 
 def build(ctx: KernelContext) -> Launch:
-    lowered = lower(ctx, is_supported)
+    lowered = lower_matmul(ctx) if ctx.op.name == "matmul" else lower(ctx, is_supported)
     loops, metas = lowered.loops, (*ctx.outputs, *ctx.inputs)
     carriers = tuple(carrier(metas[number.slot].dtype, number.dtype) for number in loops.numbers)
     positions = [x.slot for x in loops.operands if x.dtype] + [n.slot for n in loops.numbers]

@@ -9,6 +9,7 @@ import torch
 
 from phisdk.core.errors import InvalidArgumentError, LimitError, UnavailableError
 from phisdk.core.place import Place
+from phisdk.core.runtime import Runtime
 
 TYPE = "phi"
 MAX_DEVICES = 127
@@ -16,6 +17,8 @@ MAX_DEVICES = 127
 
 PLACES: list[Place] = []
 """By device index. It only ever grows."""
+RUNTIMES: list[Runtime] = []
+"""Those of the places."""
 _BY_DEVICE: dict[torch.device, Place] = {}
 
 
@@ -27,13 +30,12 @@ CURRENT = _Current()
 """What "phi" without an index means in this thread."""
 
 
-def add_place(place: Place) -> int:
-    if place not in PLACES:
-        if len(PLACES) == MAX_DEVICES:
-            raise LimitError(f"PyTorch can address at most {MAX_DEVICES} places")
-        _BY_DEVICE[torch.device(TYPE, len(PLACES))] = place
-        PLACES.append(place)
-    return PLACES.index(place)
+def add_place(runtime: Runtime) -> None:
+    if len(PLACES) == MAX_DEVICES:
+        raise LimitError(f"PyTorch can address at most {MAX_DEVICES} places")
+    _BY_DEVICE[torch.device(TYPE, len(PLACES))] = runtime.place
+    RUNTIMES.append(runtime)
+    PLACES.append(runtime.place)
 
 
 def index_of(device: Any = None) -> int:

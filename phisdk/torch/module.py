@@ -10,9 +10,9 @@ import torch
 
 from phisdk.core.errors import UnavailableError
 from phisdk.core.runtime import Runtime
-from phisdk.dispatch.discovery import get_backend, get_runtime
+from phisdk.dispatch.discovery import get_backend
 from phisdk.torch import streams
-from phisdk.torch.devices import CURRENT, PLACES, index_of, place_of
+from phisdk.torch.devices import CURRENT, PLACES, RUNTIMES, index_of, place_of
 from phisdk.torch.generators import DEFAULTS
 
 # Activation checkpointing replays a device's random numbers only if this is set.
@@ -59,7 +59,7 @@ def get_device_name(device: Any = None) -> str:
 
 
 def _runtime(device: Any) -> Runtime:
-    return get_runtime(place_of(device))
+    return RUNTIMES[index_of(device)]
 
 
 def synchronize(device: Any = None) -> None:
@@ -87,8 +87,9 @@ def is_bf16_supported() -> bool:
 
 
 def empty_cache() -> None:
-    for place in PLACES:
-        get_runtime(place).empty_cache()
+    for runtime in RUNTIMES:
+        if not runtime.lost:
+            runtime.empty_cache()
 
 
 def memory_allocated(device: Any = None) -> int:

@@ -22,11 +22,10 @@ from phisdk.torch import (
     module,
     recurrent,
     storage_methods,
-    transformer,
 )
 from phisdk.torch._private import AUTOCAST_KEY, AUTOGRAD_KEY, DEVICE_KEY, Overload
 from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
-from phisdk.torch.devices import PLACES, TYPE, add_place, device_of
+from phisdk.torch.devices import PLACES, RUNTIMES, TYPE, add_place, device_of
 from phisdk.torch.errors import entry_point
 from phisdk.torch.fallback import NO_LOWERING, run_fallback
 from phisdk.torch.routes import CONVOLUTIONS, InPlace, Out, Route, keep_whole
@@ -38,13 +37,14 @@ _LIBRARIES: list[Any] = []
 
 
 def open_device(place: Place) -> torch.device:
-    get_runtime(place)
+    runtime = get_runtime(place)
     with _LOCK:
         if not _LIBRARIES:
             _register()
         if place not in PLACES:
-            add_place(place)
+            add_place(runtime)
             generators.add_default(place)
+        RUNTIMES[PLACES.index(place)] = runtime  # A backend may have been registered anew.
     return device_of(place)
 
 
@@ -86,7 +86,7 @@ def _register_ops(library: Any) -> None:
     routes = _routes()
     differentiable = entered(recurrent.KERNELS | memory.WITHOUT_AUTOGRAD)
     add(DEVICE_KEY, {op: _private.metadata_kernel(op) for op in memory.METADATA_ONLY})
-    add(DEVICE_KEY, entered(memory.KERNELS | transformer.KERNELS) | differentiable)
+    add(DEVICE_KEY, entered(memory.KERNELS) | differentiable)
     add(DEVICE_KEY, {op: route.kernel() for op, route in routes.items()})
     add(AUTOGRAD_KEY, differentiable)
     add(AUTOGRAD_KEY, {op: keep_whole(routes[op]) for op in KEEP_WHOLE & routes.keys()}, True)

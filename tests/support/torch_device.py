@@ -42,5 +42,5 @@ def run_python(code, *arguments, **options):
     """What a fresh interpreter prints. It must exit cleanly, with nothing on stderr."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout

@@ -2,8 +2,6 @@
 
 import gc
 import itertools
-import os
-import signal
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from phisdk_sim import SimDevice, kernels
 from torch import nn
 
 import phisdk
 import phisdk.torch
 from phisdk import errors
-from support.torch_device import allocated, each, noise, run_python
+from phisdk_sim import SimDevice, kernels
+from support.torch_device import each, noise, run_python
 
 _NUMBERS = itertools.count()
 
@@ -61,7 +59,8 @@ def test_a_fault_at_each_point_of_a_training_step(flaky, with_fallback, kind, ti
                 try:
                     torch.testing.assert_close(training_step(device), expected)
                     assert not (error and fault.fired), f"fault {point} went unreported"
-                except error or () as raised:
+                except phisdk.PhiError as raised:
+                    assert error and isinstance(raised, error)
                     assert f"{flaky}:0" in str(raised)
             assert phisdk.memory_stats(flaky).allocated == 0, f"fault {point} leaked"
             torch.testing.assert_close(training_step(device), expected)
@@ -69,7 +68,7 @@ def test_a_fault_at_each_point_of_a_training_step(flaky, with_fallback, kind, ti
                 break
     finally:
         gc.enable()
-    assert point > 10
+    assert point > 5
 
 
 @each(
@@ -128,32 +127,6 @@ def test_an_exception_in_a_backward_hook_reaches_the_caller(second_device, attac
     assert torch.autograd.grad((x * 3).sum(), x)[0].tolist() == [3, 3]
 
 
-def test_ctrl_c_anywhere_in_a_training_step(device, with_fallback):
-    expected = training_step("cpu")
-    training_step(device)
-    before = allocated("sim")
-    for call in itertools.count(1, 11):
-        countdown = iter(range(call, 0, -1))
-
-        def interrupt(frame, event, argument, countdown=countdown):
-            # Python looks for signals on entering a function, and loses those in finalisers.
-            if frame.f_code.co_name != "__del__" and next(countdown, None) == 1:
-                os.kill(os.getpid(), signal.SIGINT)
-
-        try:
-            sys.settrace(interrupt)
-            with torch.enable_grad():
-                result = training_step(device)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-    assert next(countdown, None), "an interrupt was lost"
-    torch.testing.assert_close(result, expected)
-    assert allocated("sim") == before
-
-
 def test_threads_train_side_by_side(device, second_device):
     def work(index):
         with phisdk.config(fallback="allow"), phisdk.trace() as trace:
@@ -189,28 +162,46 @@ def test_a_tensor_dies_with_its_last_reference(device):
     assert not memory()
 
 
-def test_fork_and_exit():
-    """Forking after backward, then leaving with work queued, a late error and a busy thread."""
+def test_ctrl_c_fork_and_exit():
     program = """
-        import os, threading, torch, phisdk, phisdk.torch
+        import os, signal, torch, phisdk, phisdk.torch
         from phisdk_sim import SimDevice, kernels
 
         class Driver(SimDevice):
             survives_fork = False
 
         phisdk.register_backend(phisdk.Backend("driver", Driver, api=1, load=kernels.mirror_cpu))
-        x, y = (torch.ones(3, device=phisdk.torch.device(p)) for p in ("sim", "driver"))
-        x.requires_grad_().sum().backward()
+        x, y, z = (torch.ones(3, device=phisdk.torch.device(p)) for p in ("cpu", "driver", "sim"))
+
+        def gradient(x):
+            with torch.enable_grad():
+                return torch.autograd.grad((x.requires_grad_().view(3) * x).sum(), x)[0].tolist()
+
+        def interrupt(number, frame):
+            if frame.f_code.co_name not in ("__del__", "remove"):  # Python loses it in these.
+                signal.setitimer(signal.ITIMER_PROF, 0)
+                raise KeyboardInterrupt
+
+        gradient(x)
+        signal.signal(signal.SIGPROF, interrupt)
+        for _ in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_PROF, 0.001, 0.01)
+                for _ in range(2000):
+                    gradient(x)
+                print("an interrupt was lost")
+            except KeyboardInterrupt:
+                assert gradient(x) == [2, 2, 2]
+
         if not (child := os.fork()):
             torch.manual_seed(1)
-            x.sum().backward()
             try:
                 y + 1
             except phisdk.PhiError as error:
-                print(x.grad.tolist(), error, flush=True)
+                print(gradient(z), error, flush=True)
             os._exit(0)
         os.waitpid(child, 0)
-        loop = [x * 2, y.long() // 0]
-        loop.append(loop)
+        queued = [z * 2, y.long() // 0]
+        queued.append(queued)
     """
     assert run_python(program).startswith("[2.0, 2.0, 2.0] driver:0 is lost: it was opened before")

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from phisdk.core.errors import InvalidArgumentError, NoKernelError
 from phisdk.core.place import Place
-from phisdk.dispatch.discovery import get_backend, get_runtime
+from phisdk.dispatch.discovery import get_backend
 from phisdk.torch import _private
-from phisdk.torch.devices import PLACES, TYPE, place_of
+from phisdk.torch.devices import RUNTIMES, TYPE, place_of
 from phisdk.torch.distributed.collectives import REDUCTIONS, HostCollectives, PluginCollectives
 from phisdk.torch.distributed.work import Arrival, Work
 
@@ -94,8 +94,8 @@ class PhiGroup(dist.ProcessGroup):
         return self._plugins.get(place, self._host)
 
     def barrier(self, opts: Any = None) -> Work:
-        for place in PLACES:
-            get_runtime(place).synchronize()
+        for runtime in RUNTIMES:
+            runtime.synchronize()
         return Work([self._gloo.barrier(opts or dist.BarrierOptions())])
 
     # Reductions

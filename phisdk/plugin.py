@@ -3,7 +3,7 @@
 from phisdk import ops
 from phisdk.codegen.c.dialect import CDialect, CSyntax, CTarget
 from phisdk.codegen.loops import Fault, Loops, Lowered, Number, Operand, Store
-from phisdk.codegen.lowering import LOWERED_OPS, lower
+from phisdk.codegen.lowering import LOWERED_OPS, lower, lower_matmul
 from phisdk.core import errors, shapes
 from phisdk.core.device import ArrayDevice, Bytes, Device, HostDevice, host_view
 from phisdk.core.dtype import (
@@ -37,5 +37,6 @@ __all__ = [
     "CSyntax", "CTarget", "DataLayout", "DataType", "Device", "Expr", "Fault", "Formula",
     "HostDevice", "Kernel", "KernelContext", "KernelKey", "Kind", "Launch", "Loops", "Lowered",
     "Number", "Operand", "Place", "Store", "Tensor", "TensorMeta", "errors", "fork_safe_lock",
-    "hookimpl", "host_number", "host_view", "lower", "ops", "scalar", "shapes",
+    "hookimpl", "host_number", "host_view", "lower", "lower_matmul",
+    "ops", "scalar", "shapes",
 ]  # fmt: skip

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from phisdk.codegen.loops import Fault, Loops, Lowered, Number, Operand, Step, Store
 from phisdk.codegen.safety import make_safe
 from phisdk.core.dtype import DataType
 from phisdk.core.errors import DivisionByZeroError, OutOfRangeError, PhiError
-from phisdk.core.shapes import Shape, collapse, contiguous_strides, memory_order
+from phisdk.core.meta import TensorMeta
+from phisdk.core.shapes import Shape, broadcast_strides, collapse, contiguous_strides, memory_order
 from phisdk.dispatch.context import KernelContext
 from phisdk.ops import scalar as s
 from phisdk.ops.scalar import Expr
@@ -77,6 +78,14 @@ class _Builder:
         self.fault(~inside, OutOfRangeError, "an index is out of bounds")
         return s.where(inside, index, 0) * self.size(stride), inside
 
+    def assign(self, targets: list[str], values: Iterable[Expr], supported: Supported) -> None:
+        """Store a value in each output."""
+        safe, zero_divisors = make_safe(values, supported)
+        for condition in zero_divisors:
+            self.fault(condition, DivisionByZeroError, "integer division by zero")
+        for target, value, meta in zip(targets, safe, self.ctx.outputs, strict=True):
+            self.stores.append((target, value.to(meta.dtype)))
+
     def finish(self) -> Lowered:
         axes = self.axes or ()
         outer, outer_steps = self._merge([d for d in range(len(self.shape)) if d not in axes], 1)
@@ -136,11 +145,7 @@ def _formula(ctx: KernelContext, supported: Supported) -> Lowered:
                 return builder.size(math.prod(formula.shape[dim] for dim in node.value))
         return node
 
-    values, zero_divisors = make_safe(s.rewrite(formula.outputs, bind), supported)
-    for condition in zero_divisors:
-        builder.fault(condition, DivisionByZeroError, "integer division by zero")
-    for target, value, meta in zip(targets, values, ctx.outputs, strict=True):
-        builder.stores.append((target, value.to(meta.dtype)))
+    builder.assign(targets, s.rewrite(formula.outputs, bind), supported)
     return builder.finish()
 
 
@@ -200,17 +205,21 @@ def _along_rows(ctx: KernelContext, _: Supported) -> Lowered:
     return builder.finish()
 
 
-def lower_matmul(ctx: KernelContext) -> Lowered:
-    """A matmul as one sum for each result: all that a matrix-vector product needs."""
-    (out,), (a, b, bias) = ctx.outputs, ctx.inputs
+def lower_matmul(ctx: KernelContext, supported: Supported = lambda node: True) -> Lowered:
+    """A `matmul` or `fused_matmul` as one sum for each result, which suits thin products."""
+    (out,), (a, b, bias, *operands) = ctx.outputs, ctx.inputs
     builder = _Builder(ctx, (*out.shape, a.shape[-1]), (out.ndim,))
     target = builder.operand(0, (*out.strides, 0))
     left = builder.load(1, (*a.strides[:-1], 0, a.strides[-1]))
     right = builder.load(2, (*b.strides[:-2], 0, b.strides[-1], b.strides[-2]))
-    value = s.sum(left * right)
-    if bias:
-        value += builder.load(3, (*(0,) * (out.ndim - 1), *bias.strides, 0))
-    builder.stores.append((target, value.to(out.dtype)))
+
+    def beside(slot: int, meta: TensorMeta) -> Expr:
+        return builder.load(slot, (*broadcast_strides(meta.shape, meta.strides, out.shape), 0))
+
+    value = s.sum(left * right) + beside(3, bias) if bias else s.sum(left * right)
+    if body := ctx.attrs.get("body"):
+        value = body(value, *(beside(slot, meta) for slot, meta in enumerate(operands, 4)))
+    builder.assign([target], [value], supported)
     return builder.finish()
 
 

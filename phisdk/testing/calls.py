@@ -216,7 +216,11 @@ def _outputs(op: Op, returned: Any) -> Sequence[Tensor]:
 
 def _results(op: Op, values: Arguments, returned: Any) -> dict[str, Array]:
     found = {f"output {i}" if i else "output": x for i, x in enumerate(_outputs(op, returned))}
-    found |= {name: values[name] for name in op.mutates if values[name] is not None}
+    for name in op.mutates:
+        if isinstance(values[name], Tensor):
+            found[name] = values[name]
+        else:
+            found |= {f"{name}[{i}]": x for i, x in enumerate(values[name] or ())}
     return {name: _fetched(tensor) for name, tensor in found.items()}
 
 

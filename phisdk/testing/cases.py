@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,21 +43,23 @@ class Case:
     """Whether a `LimitError` is as good as the right answer."""
 
     def script(self, place: Place, op: Op) -> str:
-        lines = []
+        lines, imports = [], {"from phisdk.testing import Given, check"}
         for arguments in self.calls:
             lines += ["check(", f"    {str(place)!r}, {op.name!r},"]
-            lines += [f"    {name}={_plain(value)!r}," for name, value in arguments.items()]
+            lines += [f"    {name}={_code(value)}," for name, value in arguments.items()]
             lines += [")"]
+            functions = filter(inspect.isfunction, arguments.values())
+            imports |= {f"from {f.__module__} import {f.__name__}" for f in functions}
         body = "\n".join(lines)
-        needs_math = "inf" in body or "nan" in body
-        imports = (
-            "from math import inf, nan\n" * needs_math + "from phisdk.testing import Given, check"
-        )
-        return f"{imports}\n\n{body}\n"
+        if re.search(r"\b(inf|nan)\b", body):
+            imports.add("from math import inf, nan")
+        return "\n".join([*sorted(imports), "", body, ""])
 
 
-def _plain(value: Any) -> Any:
-    return value.name if isinstance(value, (DataType, DataLayout)) else value
+def _code(value: Any) -> str:
+    if inspect.isfunction(value):
+        return value.__name__
+    return repr(value.name if isinstance(value, (DataType, DataLayout)) else value)
 
 
 def arguments_of(sample: Sample, op: Op, dtype: DataType) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from phisdk.core.shapes import Shape
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import get_runtime
-from phisdk.ops.scalar import Formula, walk
+from phisdk.ops.scalar import load, walk
 
 _SCRIPT = '''\
 """One call whose result differed from the reference's. It exits with 0 once that is mended."""
@@ -75,12 +75,13 @@ def save_reproducer(
             where = str(value.place), value.dtype.name, value.shape, value.strides, value.offset
             setup.append(f"{name} = load_tensor(saved[{str(name)!r}], {repr(where)[1:-1]})")
     arguments = {name: _plain(value) for name, value in ctx.arguments(flat).items()}
+    words = []
+    if "body" in arguments:
+        setup += ["", "", *_body(ctx), ""]
+        arguments["body"] = _Code("body")
     if ctx.op.name == "fused":
-        setup += ["", "", *_body(ctx.formula), ""]
         words = ["body", *map(repr, flat[: len(ctx.inputs)])]
         arguments = {"axes": ctx.formula.axes, "outputs": len(ctx.outputs)}
-    else:
-        words = []
     if outs := flat[len(ctx.inputs) :]:
         arguments["out"] = outs[0] if len(outs) == 1 else outs
     words += [f"{name}={value!r}" for name, value in arguments.items()]
@@ -93,11 +94,19 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, (DataType, DataLayout, Place)) else value
 
 
-def _body(formula: Formula) -> list[str]:
-    names = {node: _Code(f"n{i}") for i, node in enumerate(walk(formula.outputs))}
-    lines = [
-        f"    {name} = Expr({node.kind!r}, DataType.{node.dtype}, "
-        f"{tuple(names[arg] for arg in node.args)}, {node.value!r})"
-        for node, name in names.items()
-    ]
-    return ["def body(*operands):", *lines, f"    return {tuple(map(names.get, formula.outputs))}"]
+def _body(ctx: KernelContext) -> list[str]:
+    """The body of a `fused` or `fused_matmul` call, written out node by node."""
+    metas = ctx.input("operands")
+    if ctx.op.name == "fused_matmul":
+        metas = [TensorMeta(ctx.place, ctx.dtype.compute, ctx.outputs[0].shape), *metas]
+    operands = [load(slot, meta) for slot, meta in enumerate(metas)]
+    made = ctx.attrs["body"](*operands)
+    names = {node: _Code(f"operands[{slot}]") for slot, node in enumerate(operands)}
+    lines = ["def body(*operands):"]
+    for node in walk(made if type(made) is tuple else [made]):
+        if node not in names:
+            args, names[node] = tuple(names[arg] for arg in node.args), _Code(f"n{len(lines)}")
+            parts = f"{node.kind!r}, DataType.{node.dtype}, {args}, {node.value!r}"
+            lines.append(f"    {names[node]} = Expr({parts})")
+    returned = tuple(names[node] for node in made) if type(made) is tuple else names[made]
+    return [*lines, f"    return {returned}"]

@@ -197,6 +197,33 @@ def test_matmul_in_each_layout(check, m, k, n):
         check(ours, lambda a, b, bias: a @ b + bias, a, b, bias, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize(("k", "n"), [(7, 5), (300, 70)])
+def test_a_thin_product_and_its_epilogue_are_one_launch(check, k, n):
+    def body(product, gate, residual):
+        return product * scalar.sigmoid(gate) + residual
+
+    def ours(x, weight, bias, gate, residual):
+        with phisdk.trace() as trace:
+            ops.fused_matmul(x, weight, bias, [gate, residual], body, out=residual)
+        assert trace.launches == {"fused_matmul": 1}
+        return residual
+
+    def theirs(x, weight, bias, gate, residual):
+        return (x @ weight + bias) * gate.sigmoid() + residual
+
+    shapes = [(2, k), (k, n), (n,), (2, 1), (2, n)]
+    check(ours, theirs, *map(torch.randn, shapes), rtol=1e-5, atol=1e-4)
+
+
+def test_outputs_may_be_each_other_s_inputs(check):
+    def ours(x, y):
+        ops.fused(lambda x, y: (y + 1, x * y), x, y, outputs=2, out=[x, y])
+        return ops.cat([x, y])
+
+    for size in (5, 5000):
+        check(ours, lambda x, y: torch.cat([y + 1, x * y]), torch.randn(size), torch.randn(size))
+
+
 def test_matmul_accumulates_wide(check):
     ones = torch.ones(4, 4096, dtype=torch.bfloat16)
     check(ops.linear, F.linear, ones, ones)

@@ -2,7 +2,10 @@
 
 import pytest
 
+from phisdk import DataType, Place
+from phisdk.dispatch.op import OPS
 from phisdk.testing import conform
+from phisdk.testing.cases import Case, arguments_of
 
 BACKENDS = ["cpu", "sim", "sim_xpu", "memory_only", "primitives_only"]
 pytestmark = pytest.mark.usefixtures("examples")
@@ -25,6 +28,16 @@ def test_float32_conforms(backend):
     report = conform(backend, dtypes="float32")
     assert_conforms(report)
     assert bool(report.counts["fallback"]) == (backend == "sim_xpu")
+
+
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.samples], ids=str)
+def test_the_script_of_each_sample_makes_the_same_call(op, monkeypatch):
+    made = []
+    monkeypatch.setattr("phisdk.testing.check", lambda place, name, **call: made.append(call))
+    for sample in op.samples:
+        arguments = arguments_of(sample, op, DataType.float32)
+        exec(Case("", [arguments]).script(Place("sim"), op), {})
+        assert made.pop() == {n: v.name if type(v) is DataType else v for n, v in arguments.items()}
 
 
 @pytest.mark.slow

@@ -92,6 +92,21 @@ def test_a_fused_expression_is_reproduced(register, tmp_path):
     assert exit_code(numerics.first.reproducer) == 1
 
 
+def test_a_product_with_an_epilogue_is_reproduced(register, tmp_path):
+    floor = [-1]
+
+    @register(toy()).kernel(ops.fused_matmul)
+    def fused_matmul(ctx, out, a, b, bias, operands, *, body):
+        view(out)[...] = np.maximum(view(a) @ view(b), floor[0]) + view(operands[0])
+
+    x = phisdk.tensor(X, "toy")
+    with check_numerics(tmp_path / "again.py") as numerics:
+        ops.fused_matmul(x, x.mT, None, [x[:, :4]], lambda p, y: scalar.maximum(p, 0) + y)
+    assert exit_code(numerics.first.reproducer) == 1
+    floor[0] = 0
+    assert exit_code(numerics.first.reproducer) == 0
+
+
 @pytest.mark.parametrize(
     ("declared", "given", "agrees"),
     [({}, None, False), ({"neg": (0.1, 0)}, None, True), ({}, (0.1, 0), True)],
@@ -132,6 +147,17 @@ def planted():
     phisdk.register_backend(backend)
     yield phisdk.torch.device("planted"), victims
     phisdk.unregister_backend("planted")
+
+
+def test_a_fault_in_the_backward_pass_is_found(register):
+    torch = pytest.importorskip("torch")
+    import phisdk.torch
+
+    register(toy("backwards")).kernel(ops.cos)(lambda ctx, out, x: view(out).fill(0))
+    x = torch.ones(3, device=phisdk.torch.device("backwards"), requires_grad=True)
+    with check_numerics() as numerics:
+        x.sin().sum().backward()
+    assert (numerics.first.op, numerics.first.code) == ("cos", "x.sin().sum().backward()")
 
 
 def small_gpt2():

@@ -38,6 +38,9 @@ def register(dialect: CDialect, backend: Backend) -> None:
     for name in LOWERED_OPS:
         backend.kernel(name, **options)(generator.build_loops)
     backend.kernel("matmul", **options)(generator.build_matmul)
+    # After a tiled product, one more launch costs next to nothing.
+    options["supports"] = generator.fits_untiled
+    backend.kernel("fused_matmul", **options)(generator.build_loops)
 
 
 class _Generator:
@@ -60,6 +63,9 @@ class _Generator:
             <= self._target(ctx.runtime).argument_bytes
         )
 
+    def fits_untiled(self, ctx: KernelContext) -> bool:
+        return not is_worth_tiling(ctx) and self.fits(ctx)
+
     def build_loops(self, ctx: KernelContext) -> Launch:
         plan = self._schedule(ctx)
         run = self._program(ctx.runtime, print_loops, plan.loops, plan.form)
@@ -76,7 +82,8 @@ class _Generator:
 
     def _plan(self, ctx: KernelContext) -> Schedule:
         supported = partial(is_supported, syntax=self.dialect.syntax)
-        lowered = lower_matmul(ctx) if ctx.op.name == "matmul" else lower(ctx, supported)
+        is_product = ctx.op.name in ("matmul", "fused_matmul")
+        lowered = (lower_matmul if is_product else lower)(ctx, supported)
         return schedule(lowered, self._target(ctx.runtime), ctx.has_out)
 
     def _compile(self, runtime: Runtime, printer: Callable[..., Source], *what: Hashable) -> Run:

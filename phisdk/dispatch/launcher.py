@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from phisdk.core.errors import InvalidArgumentError, KernelError, PreconditionError
+from phisdk.core.meta import NUMBERS
 from phisdk.core.observers import Event, report
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.context import KernelContext
@@ -30,7 +31,11 @@ def build_launch(ctx: KernelContext, kernel: Kernel, observed: bool = False) -> 
 
 
 def kernel_runner(ctx: KernelContext, kernel: Kernel, observed: bool) -> Runner:
-    """Runs `kernel` on arguments that are already as it wants them."""
+    """Runs `kernel` on arguments that are already as it wants them.
+
+    A launch on arrays may have `allocates` set. It is then given None for its one output, and
+    returns a new array with that output's strides, which is quicker for small ones.
+    """
     runtime, arrays = ctx.runtime, ctx.runtime.arrays
 
     def fail(error: Exception, inputs: Sequence[Any]) -> Exception:
@@ -41,13 +46,21 @@ def kernel_runner(ctx: KernelContext, kernel: Kernel, observed: bool) -> Runner:
             return ".array" if arrays else ""
         return "" if meta is None or meta.is_number else ".meta"
 
-    accesses = tuple(access(slot, meta) for slot, meta in enumerate(ctx.inputs))
-    factory = _factory(accesses, len(ctx.outputs), ctx.mutated, ctx.has_out, bool(arrays))
-    if arrays and not ctx.has_out:
-        allocators = [arrays.allocator(meta) for meta in ctx.outputs]
+    launch = build_launch(ctx, kernel, observed)
+    if ctx.has_out:
+        outputs = "given"
+    elif arrays:
+        outputs = "returned" if getattr(launch, "allocates", False) else "arrays"
     else:
-        allocators = [partial(runtime.allocate, meta.nbytes) for meta in ctx.outputs]
-    return factory(build_launch(ctx, kernel, observed), runtime, fail, *ctx.outputs, *allocators)
+        outputs = "storages"
+    allocators = [
+        arrays.allocator(meta) if arrays else partial(runtime.allocate, meta.nbytes)
+        for meta in ctx.outputs
+    ]
+    accesses = tuple(access(slot, meta) for slot, meta in enumerate(ctx.inputs))
+    integers = tuple(slot for slot, meta in enumerate(ctx.inputs) if meta is NUMBERS[int])
+    factory = _factory(accesses, integers, ctx.mutated, len(ctx.outputs), outputs, bool(arrays))
+    return factory(launch, runtime, fail, *ctx.outputs, *allocators)
 
 
 def launch_failure(
@@ -61,42 +74,58 @@ def launch_failure(
     return ctx.runtime.failure(f"{ctx.op} (kernel {kernel.name})", error, KernelError)
 
 
+_TENSOR = """\
+out{i} = new(Tensor)
+out{i}.meta = meta{i}
+out{i}.offset = 0
+"""
+_OUTPUT = {
+    "given": "",
+    "returned": _TENSOR + "out{i}._storage = runtime",
+    "storages": _TENSOR + "out{i}._storage = allocate{i}()\nout{i}.array = None",
+    "arrays": _TENSOR
+    + """\
+out{i}._storage = runtime
+try:
+    out{i}.array = allocate{i}()
+except Exception:
+    out{i}.array = runtime.retrying(meta{i}.nbytes, allocate{i})""",
+}
+
+
 @lru_cache(maxsize=1024)
 def _factory(
-    accesses: tuple[str, ...], outputs: int, mutated: tuple[int, ...], has_out: bool, arrays: bool
+    accesses: tuple[str, ...],
+    integers: tuple[int, ...],
+    mutated: tuple[int, ...],
+    count: int,
+    outputs: str,
+    arrays: bool,
 ) -> Callable[..., Runner]:
     """Source for one shape of call. Loops and helper calls would triple the cost of a small op."""
     xs = [f"x{slot}" for slot in range(len(accesses))]
-    outs = [f"out{i}" for i in range(outputs)]
+    outs = [f"out{i}" for i in range(count)]
+    given = outs if outputs == "given" else []
+    failure = f"    raise fail({{}}, [{', '.join(xs)}])"
     body = []
-    for name in [xs[slot] for slot in mutated] + (outs if has_out else []):
+    for slot in integers:
+        body += [f"if not -2**63 <= x{slot} < 2**63:", failure.format("OverflowError()")]
+    for name in [xs[slot] for slot in mutated] + given:
         body += [f"if {name}._storage is not runtime:", f"    {name}._storage.touch()"]
-    for i, out in enumerate([] if has_out else outs):
-        body += [f"{out} = new(Tensor)", f"{out}.meta = meta{i}", f"{out}.offset = 0"]
-        if arrays:
-            body += [
-                f"{out}._storage = runtime",
-                "try:",
-                f"    {out}.array = allocate{i}()",
-                "except Exception:",
-                f"    {out}.array = runtime.retrying(meta{i}.nbytes, allocate{i})",
-            ]
-        else:
-            body += [f"{out}._storage = allocate{i}()", f"{out}.array = None"]
-    data = [out + (".array" if arrays else "") for out in outs]
-    data += [x + access for x, access in zip(xs, accesses, strict=True)]
-    body += [
-        "try:",
-        f"    launch({', '.join(data)})",
-        "except Exception as error:",
-        f"    raise fail(error, [{', '.join(xs)}])",
-        f"return {', '.join(outs) or xs[mutated[0]]}",
-    ]
-    bound = [f"{name}{i}" for name in ("meta", "allocate") for i in range(outputs)]
+    for i in range(count):
+        body += _OUTPUT[outputs].format(i=i).splitlines()
+    inputs = [x + access for x, access in zip(xs, accesses, strict=True)]
+    if outputs == "returned":
+        call = f"out0.array = launch({', '.join(['None', *inputs])})"
+    else:
+        call = f"launch({', '.join([out + '.array' * arrays for out in outs] + inputs)})"
+    body += ["try:", f"    {call}", "except Exception as error:", failure.format("error")]
+    bound = [f"{name}{i}" for name in ("meta", "allocate") for i in range(count)]
     lines = [
         f"def factory({', '.join(['launch', 'runtime', 'fail', *bound])}):",
-        f"    def run({', '.join(xs + (outs if has_out else []))}):",
+        f"    def run({', '.join(xs + given)}):",
         *(f"        {line}" for line in body),
+        f"        return {', '.join(outs) or xs[mutated[0]]}",
         "    return run",
     ]
     namespace: dict[str, Any] = {"new": object.__new__, "Tensor": Tensor}

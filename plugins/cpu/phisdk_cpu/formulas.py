@@ -45,7 +45,8 @@ def evaluator(formula: Formula, outputs: Sequence[TensorMeta], inputs: Sequence[
         return _Blocks(formula, outputs, inputs).launch
     given = [meta and (meta.dtype if meta.is_number else meta.shape) for meta in inputs]
     kept = [meta.shape if meta.ndim == len(shape) else formula.row_shape for meta in outputs]
-    launch = compile_formula(formula, kept, given)
+    in_order = all(meta.is_contiguous for meta in (*outputs, *inputs) if meta)
+    launch = compile_formula(formula, kept, given, in_order and math.prod(shape) <= FEW)
     if all(meta.ndim == len(shape) for meta in outputs):
         return launch
     count = len(outputs)

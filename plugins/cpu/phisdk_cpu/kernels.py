@@ -8,7 +8,7 @@ from typing import Any
 from phisdk.plugin import Backend, DataLayout, KernelContext, Launch, ops
 from phisdk_cpu import arrangement, attention, formulas, indexing, normalization, ordering
 from phisdk_cpu.convolution import convolution
-from phisdk_cpu.products import matmul
+from phisdk_cpu.products import fused_matmul, matmul
 
 
 def _has_data(ctx: KernelContext) -> bool:
@@ -22,6 +22,7 @@ def register(backend: Backend) -> None:
 
     backend.formulas(name="numpy")(formulas.build)
     add(ops.matmul, matmul)
+    add(ops.fused_matmul, fused_matmul)
     add(ops.conv2d, convolution, _has_data)
     add(ops.conv3d, convolution, _has_data)
     add(ops.scaled_dot_product_attention, attention.attention, attention.batches_agree)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from phisdk.plugin import DataType, KernelContext, Launch, TensorMeta
+from phisdk.plugin import DataType, Formula, KernelContext, Launch, TensorMeta, scalar
 from phisdk_cpu.arrays import Array, quiet_context
+from phisdk_cpu.formulas import evaluator
 
 
 def suits_blas(meta: TensorMeta) -> bool:
@@ -42,3 +43,20 @@ def matmul(ctx: KernelContext) -> Launch:
     if direct and not (left or right or ctx.inputs[2]):
         return lambda out, a, b, bias: quiet_context().run(np.matmul, a, b, out)
     return lambda out, a, b, bias: quiet_context().run(run, out, a, b, bias)
+
+
+def fused_matmul(ctx: KernelContext) -> Launch:
+    (result,), (_, _, bias, *operands), wide = ctx.outputs, ctx.inputs, ctx.dtype.compute
+    product = result.like(None, wide)
+    multiply = matmul(ctx.replace(inputs=(*ctx.inputs[:2], None), outputs=(product,)))
+    metas = [product, bias, *operands]
+    total, shift, *terms = (meta and scalar.load(slot, meta) for slot, meta in enumerate(metas))
+    value = ctx.attrs["body"](total if shift is None else total + shift, *terms)
+    finish = evaluator(Formula(result.shape, (), (value.to(result.dtype),)), [result], metas)
+
+    def run(out: Array, a: Array, b: Array, *others: Array) -> None:
+        made = out if product is result and not ctx.has_out else np.empty_like(out, wide.numpy)
+        multiply(made, a, b, None)
+        finish(out, made, *others)
+
+    return run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -17,30 +18,46 @@ from phisdk_cpu.intrinsics import function_for
 
 
 def compile_formula(
-    formula: Formula, outputs: Sequence[Shape], inputs: Sequence[Shape | DataType | None]
+    formula: Formula, outputs: Sequence[Shape], inputs: Sequence[Any], in_order: bool = False
 ) -> Launch:
-    """`launch(*outputs, *inputs)` for arrays of these shapes. A number is given by its dtype."""
+    """`launch(*outputs, *inputs)` for arrays of these shapes. A number is given by its dtype.
+
+    With `in_order`, every array is contiguous, so NumPy itself can allocate a lone output.
+    """
     writer = _Writer(formula, outputs, inputs)
     params = [f"out{i}" for i in range(len(outputs))] + [f"x{i}" for i in range(len(inputs))]
-    exec(_compiled(", ".join(params), tuple(writer.lines)), writer.scope)
-    return writer.scope["launch"]
+    factory = _factory(", ".join(writer.scope), ", ".join(params), tuple(writer.lines))
+    launch = factory(*writer.scope.values())
+    launch.allocates = in_order and len(outputs) == 1 and bool(outputs[0]) and not writer.pending
+    return launch
+
+
+_SOURCE = """\
+def factory({bound}):
+    def run({params}):
+        {body}
+    def launch({params}):
+        return quiet().run({call})
+    return launch
+"""
 
 
 @lru_cache(maxsize=1024)
-def _compiled(params: str, lines: tuple[str, ...]) -> Any:
-    source = "\n    ".join([f"def run({params}):", *lines])
+def _factory(bound: str, params: str, lines: tuple[str, ...]) -> Callable[..., Any]:
     call = f"run, {params}"
-    if len(lines) == 1 and lines[0].count("(") == 1 and lines[0].startswith("f"):
-        call = lines[0].replace("(", ", ").removesuffix(")")  # One ufunc needs no frame of its own.
-    source += f"\ndef launch({params}):\n    quiet().run({call})"
-    return compile(source, "<phisdk formula>", "exec")
+    if len(lines) == 2 and (lone := re.fullmatch(r"out0 = (\w+)\((.*)\)", lines[0])):
+        call = ", ".join(lone.groups())  # One ufunc needs no frame of its own.
+    source = _SOURCE.format(bound=bound, params=params, body="\n        ".join(lines), call=call)
+    namespace: dict[str, Any] = {"quiet": quiet_context}
+    exec(compile(source, "<phisdk formula>", "exec"), namespace)
+    return namespace["factory"]
 
 
 class _Writer:
     def __init__(self, formula: Formula, outputs: Sequence[Shape], inputs: Sequence[Any]) -> None:
         self.formula, self.outputs, self.inputs = formula, outputs, inputs
         self.axes = tuple(axis - len(formula.shape) for axis in formula.axes)
-        self.scope: dict[str, Any] = {"quiet": quiet_context}
+        self.scope: dict[str, Any] = {}
         self.lines: list[str] = []
         self.names: dict[Expr, str] = {}
         self.shapes: dict[Expr, Shape] = {}
@@ -61,6 +78,7 @@ class _Writer:
             if node not in absorbed:
                 self._write(node)
         self.lines += [f"out{i}[...] = {self.names[node]}" for i, node in self.pending.items()]
+        self.lines.append("return out0")
 
     def _shape(self, node: Expr) -> Shape:
         if node.kind == "input":
@@ -112,8 +130,7 @@ class _Writer:
             # NumPy wants `out` by name for these two.
             terms.append(f"out={target}" if node.kind in ("maximum", "minimum") else target)
         name = self.names[node] = target or f"t{len(self.names)}"
-        call = f"{self._bind('f', function)}({', '.join(terms)})"
-        self.lines.append(call if target else f"{name} = {call}")
+        self.lines.append(f"{name} = {self._bind('f', function)}({', '.join(terms)})")
         if name.startswith("t") and math.prod(self.shapes[node]) > 1:
             self.temporaries.add(node)
         if freed := [self.names[arg] for arg in dead if self.names[arg] != name]:

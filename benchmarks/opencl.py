@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from rich.table import Table
 
 import phisdk
 from phisdk import ops
+from phisdk.ops import scalar
 
 os.environ["DEV"] = "CL"
 import tinygrad
@@ -38,6 +40,14 @@ def product(x: Any, y: Any) -> Any:
     return x @ y
 
 
+def gated(gate: Any, up: Any) -> Any:
+    return gate * scalar.sigmoid(gate) * up
+
+
+def normalized(x: Any, weight: Any) -> Any:
+    return x * scalar.rsqrt(scalar.sum(x * x) / scalar.size((1,)) + 1e-6) * weight
+
+
 CASES = [
     Case("add 4x4, no JIT", ops.add, add, [(4, 4)] * 2, 100, goal=20, jit=False),
     Case("add 4x4", ops.add, add, [(4, 4)] * 2, 100),
@@ -46,6 +56,21 @@ CASES = [
     Case("matmul 512", ops.matmul, product, [(512, 512)] * 2, 3),
     Case("matmul 1024", ops.matmul, product, [(1024, 1024)] * 2, 1),
     Case("linear 1x576x1536", ops.linear, lambda x, w: x @ w.T, [(1, 576), (1536, 576)], 20),
+    Case("matmul 1x768x3072", ops.matmul, product, [(1, 768), (768, 3072)], 10),
+    Case(
+        "fused SwiGLU 128x1536",
+        partial(ops.fused, gated),
+        lambda gate, up: gate.silu() * up,
+        [(128, 1536)] * 2,
+        10,
+    ),
+    Case(
+        "fused RMSNorm 128x576",
+        partial(ops.fused, normalized, axes=(1,)),
+        lambda x, weight: x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt() * weight,
+        [(128, 576), (576,)],
+        10,
+    ),
 ]
 
 

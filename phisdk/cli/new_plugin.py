@@ -6,11 +6,10 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
+import shlex
 import shutil
 from pathlib import Path
 from string import Template
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.place import BACKEND_NAME
@@ -33,14 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    name = _checked(args.name)
+    name, sdk = _checked(args.name), _sdk_requirement()
     words = {
         "name": name,
         "Device": name.title().replace("_", "") + "Device",
         "distribution": "-".join(filter(None, ["phisdk", *name.split("_")])),
         "api": API_VERSION,
         "version": importlib.metadata.version("phisdk"),
-        "sdk": _sdk_requirement(),
+        "sdk": sdk,
+        "quoted_sdk": shlex.quote(sdk),
     }
     files = {
         Template(target).substitute(words): Template(
@@ -90,5 +90,4 @@ def _sdk_requirement() -> str:
     url = origin.get("url", "")
     if vcs := origin.get("vcs_info"):
         return f"phisdk @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
-    is_gone = url.startswith("file:") and not Path(url2pathname(urlsplit(url).path)).exists()
-    return f"phisdk @ {url}" if url and not is_gone else "phisdk"
+    return f"phisdk @ {url}" if url else "phisdk"

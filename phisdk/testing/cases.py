@@ -72,7 +72,8 @@ def arguments_of(sample: Sample, op: Op, dtype: DataType) -> dict[str, Any]:
         value = Data(value) if isinstance(value, tuple) else value
         if not isinstance(value, Data):
             return value
-        return Given(**vars(value) | {"dtype": value.dtype or dtype, "seed": next(seeds)})
+        fields: dict[str, Any] = vars(value) | {"dtype": value.dtype or dtype}
+        return Given(**fields, seed=next(seeds))
 
     tensors = {param.name for param in op.inputs if param.role is not Role.SCALAR}
     named = dict(zip((param.name for param in op.params), sample.args, strict=False))

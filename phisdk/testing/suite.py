@@ -133,9 +133,8 @@ class Suite:
 
 def _validate_declarations(backend: Backend) -> None:
     """A misspelt key would otherwise excuse nothing, silently."""
-    tables = {"tolerances": backend.tolerances, "expected_failures": backend.expected_failures}
-    for table, entries in tables.items():
-        for key, value in entries.items():
+    for table in ("tolerances", "expected_failures"):
+        for key, value in getattr(backend, table).items():
             try:
                 _validate_key("".join(str(key).lower().split()))
                 if table == "tolerances":

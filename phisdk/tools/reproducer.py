@@ -62,7 +62,8 @@ def save_reproducer(
     path: Path, ctx: KernelContext, values: Sequence[Any], copies: Sequence[Any], options: str
 ) -> None:
     """`values` are the inputs and any supplied outputs, and `copies` the inputs as they were."""
-    saved, setup, flat = {}, [], []
+    saved: dict[str, Any] = {}
+    setup, flat = [], []
     for slot, value in enumerate(values):
         if not isinstance(value, Tensor):
             flat.append(value)

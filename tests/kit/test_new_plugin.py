@@ -5,11 +5,12 @@ import os
 import subprocess
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from phisdk.cli import main
-from support.installing import ROOT, command, link_project
+from support.installing import ROOT, command, link_project, python
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,25 @@ def test_nothing_is_overwritten(existing, tmp_path, capsys):
     assert main(["new-plugin", "acme"]) == 2
     assert "already exists" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("origin", "requirement"),
+    [
+        ({"url": "file:///my%20sdk", "dir_info": {}}, "phisdk @ file:///my%20sdk"),
+        (
+            {"url": "https://example.org/sdk", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "phisdk @ git+https://example.org/sdk@abc",
+        ),
+    ],
+)
+def test_tox_installs_phisdk_from_where_it_came(origin, requirement, monkeypatch):
+    pytest.importorskip("tox")
+    installed = SimpleNamespace(version="1.0", read_text=lambda name: json.dumps(origin))
+    monkeypatch.setattr("importlib.metadata.distribution", lambda name: installed)
+    monkeypatch.delenv("PHISDK", raising=False)
+    assert main(["new-plugin", "acme"]) == 0
+    assert f"deps = {requirement}\n" in python("-m", "tox", "c", "-k", "deps", cwd="acme").stdout
 
 
 @pytest.mark.slow

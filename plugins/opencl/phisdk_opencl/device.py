@@ -23,7 +23,7 @@ def find_devices() -> list[Any]:
         platforms = cl.get_platforms()
     except cl.Error as error:
         raise errors.UnavailableError(f"there is no OpenCL platform ({error}); {INSTALL}") from None
-    found = []
+    found: list[Any] = []
     for platform in platforms:
         # A driver without its hardware must not hide the others.
         with contextlib.suppress(cl.Error):

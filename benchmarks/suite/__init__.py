@@ -1,0 +1,1 @@
+"""The cases that `benchmarks/run.py` measures."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from phisdk.core.dtype import FLOAT8, DataType, Kind
 from phisdk.core.errors import DTypeError, InvalidArgumentError
+from phisdk.core.layout import DataLayout
 from phisdk.core.meta import TensorMeta, result_type
 from phisdk.core.shapes import (
     Shape,
@@ -73,6 +74,19 @@ def result_strides(shape: Shape, operands: Iterable[TensorMeta]) -> Shape | None
         return None
     strides = [broadcast_strides(meta.shape, meta.strides, shape) for meta in metas]
     return strides_in_order(shape, memory_order(shape, *strides))
+
+
+@functools.lru_cache(4096)
+def suggested_layout(meta: TensorMeta) -> DataLayout:
+    """NHWC if the strides grow in that order, as PyTorch decides it. Unit dimensions count too."""
+    if meta.ndim not in (4, 5) or not meta.numel or not meta.strides[1]:
+        return DataLayout.NCHW
+    least = meta.strides[1]
+    for dim in (1, *range(meta.ndim - 1, 1, -1), 0):
+        if meta.strides[dim] < least or (dim == 0 and least == meta.strides[1]):
+            return DataLayout.NCHW
+        least = meta.strides[dim] * meta.shape[dim]
+    return DataLayout.NHWC
 
 
 def formula_op(

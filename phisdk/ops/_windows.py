@@ -11,7 +11,7 @@ from phisdk.core.meta import TensorMeta
 from phisdk.core.shapes import Shape
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
-from phisdk.ops._declare import per_dim, require
+from phisdk.ops._declare import per_dim, require, suggested_layout
 from phisdk.ops.arithmetic import add
 from phisdk.ops.arrangement import pad
 from phisdk.ops.creation import ones, zeros
@@ -114,7 +114,7 @@ class Window(NamedTuple):
 def image_strides(shape: Shape, rank: int, *operands: TensorMeta) -> Shape:
     """Channels last if a batched operand is, as in PyTorch."""
     batched = (meta for meta in operands if meta.ndim == rank + 2)
-    channels_last = any(meta.like().layout is DataLayout.NHWC for meta in batched)
+    channels_last = any(suggested_layout(meta) is DataLayout.NHWC for meta in batched)
     return (DataLayout.NHWC if channels_last else DataLayout.NCHW).strides(shape)
 
 

@@ -14,7 +14,7 @@ from phisdk.dispatch.op import Result
 from phisdk.dispatch.params import Dims, Input, Inputs, Ints, Scalar, Tensors
 from phisdk.dispatch.samples import Sample
 from phisdk.ops import scalar as s
-from phisdk.ops._declare import formula_op, require
+from phisdk.ops._declare import formula_op, require, suggested_layout
 from phisdk.ops.creation import arange, copy_, empty
 from phisdk.ops.indexing import index_select
 from phisdk.ops.scalar import Expr
@@ -22,11 +22,11 @@ from phisdk.ops.scalar import Expr
 
 def _fresh(ctx: KernelContext) -> Tensor:
     (out,) = ctx.outputs
-    return empty(out.shape, ctx.dtype, ctx.place, out.layout)
+    return empty(out.shape, ctx.dtype, ctx.place, suggested_layout(out))
 
 
 def _layout(tensors: Inputs) -> DataLayout:
-    channels_last = all(t.ndim in (4, 5) and t.layout is DataLayout.NHWC for t in tensors)
+    channels_last = all(suggested_layout(t) is DataLayout.NHWC for t in tensors)
     return DataLayout.NHWC if channels_last else DataLayout.NCHW
 
 
@@ -66,7 +66,11 @@ def _cat(ctx: KernelContext, *tensors: Tensor) -> Tensor:
 def stack(tensors: Tensors, dim: int = 0) -> Tensor:
     """The tensors side by side along a new dimension."""
     require(len({t.shape for t in tensors}) == 1, "stack takes one or more tensors of one shape")
-    return cat([t.unsqueeze(dim) for t in tensors], dim)
+    shape = tensors[0].shape
+    dim = wrap_dim(dim, len(shape) + 1)
+    if dim == len(shape) or not tensors[0].numel:
+        return cat([t.unsqueeze(dim) for t in tensors], dim)
+    return cat(tensors, dim).view(*shape[:dim], len(tensors), *shape[dim:])
 
 
 @op(samples=[Sample((3, 5), (1, 2)), Sample((2, 4, 5), (0, 1, -1, 2), 3)])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from phisdk.core.dtype import DataType, Kind
 from phisdk.core.errors import OutOfRangeError
-from phisdk.core.shapes import Shape, broadcast_shapes, wrap_dim
+from phisdk.core.shapes import Shape, broadcast_shapes, memory_order, wrap_dim
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.entry import op
@@ -233,7 +233,16 @@ class _Selection:
         pairs = [item for dim, index in by_dim.items() for item in (index, x.shape[dim])]
         positions = fused(_linear_position, *pairs)
         self.shape = (*before, *positions.shape, *after)
-        self.positions = positions.reshape(-1)
+        self.positions, self.indices = positions.reshape(-1), list(by_dim.values())
+
+    def result_order(self) -> Shape:
+        """PyTorch's order in memory for the selected elements."""
+        end, strides = self.dim + len(self.indices), self.source.strides
+        spanned = self.shape[self.dim : len(self.shape) - len(strides[end:])]
+        kept = (*strides[: self.dim], *(0 for _ in spanned), *strides[end:])
+        given = [index.expand(spanned).strides for index in self.indices]
+        padded = [(0,) * self.dim + steps + (0,) * len(strides[end:]) for steps in given]
+        return memory_order(self.shape, kept, *padded)
 
 
 def _integer_indices(x: Tensor, given: Sequence[Tensor | None]) -> dict[int, Tensor]:
@@ -259,7 +268,11 @@ def _integer_indices(x: Tensor, given: Sequence[Tensor | None]) -> dict[int, Ten
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     """x[indices], with a tensor, a mask or None (for `:`) for each leading dimension."""
     at = _Selection(x, indices)
-    return index_select(at.source.reshape(at.merged), at.dim, at.positions).reshape(at.shape)
+    out = index_select(at.source.reshape(at.merged), at.dim, at.positions).reshape(at.shape)
+    if x.is_contiguous and all(index.is_contiguous for index in at.indices):
+        return out
+    order = at.result_order()
+    return out.permute(order).contiguous().permute([order.index(d) for d in range(out.ndim)])
 
 
 def index_put_(

@@ -23,14 +23,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import phisdk
 import phisdk.torch
 from support import op_db_checks as checks
+from support.op_db_suites import MAIN_SUITE, SUITES, core_overloads
 
-SUITES = [
-    *(f"{dtype}:values" for dtype in ("float32", "int64", "bool", "float16", "bfloat16")),
-    *(f"float32:{mode}" for mode in ("gradients", "noncontiguous", "in-place", "out", "errors")),
-]
 RIGHT_SHARE, NATIVE_SHARE = 0.99, 0.75
-FAULTS = ["crash", "wrong", "raises", "wider", "strides"]
+FAULTS = ["crash", "wrong", "raises", "wider", "strides", "core falls back"]
 WORST_FIRST = [*FAULTS, "fallback", "native", "incomparable"]
+CORE = {str(op.overloadpacket) for op in core_overloads()}
 SECONDS_AN_ENTRY = 900
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("op_db_exceptions.toml").read_text())
 
@@ -40,10 +38,10 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-def judge_sample(entry, sample, mode, device):
+def judge_sample(entry, sample, suite, device):
     try:
         with phisdk.config(fallback="allow"), phisdk.trace() as trace:
-            checks.check(entry, sample, mode, device)
+            checks.check(entry, sample, suite.split(":")[1], device)
     except checks.Incomparable as reason:
         return Verdict("incomparable", str(reason))
     except checks.Mismatch as mismatch:
@@ -52,7 +50,12 @@ def judge_sample(entry, sample, mode, device):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(frame.filename).name}:{frame.lineno}"
         return Verdict("raises", f"{error!r} at {where} for {sample.summary()}")
-    return Verdict("fallback", ", ".join(trace.fallbacks)) if trace.fallbacks else Verdict("native")
+    reasons = {name: f"{name} ({reason})" for name, reason in trace.reasons.items()}
+    # A device that stores no complex numbers cannot compute on them, whatever the op.
+    core = [text for name, text in reasons.items() if name in CORE and "complex" not in text]
+    if core and suite == MAIN_SUITE:
+        return Verdict("core falls back", f"{', '.join(core)} for {sample.summary()}")
+    return Verdict("fallback", ", ".join(reasons.values())) if reasons else Verdict("native")
 
 
 def judge(entry, suite, options):
@@ -60,7 +63,7 @@ def judge(entry, suite, options):
     dtype, mode = suite.split(":")
     device = phisdk.torch.device(options.place)
     samples = checks.samples_of(entry, getattr(torch, dtype), mode, options.samples)
-    verdicts = [judge_sample(entry, sample, mode, device) for sample in samples]
+    verdicts = [judge_sample(entry, sample, suite, device) for sample in samples]
     return min(verdicts or [Verdict("incomparable")], key=lambda v: WORST_FIRST.index(v.kind))
 
 
@@ -117,11 +120,12 @@ def run_suite(entries, suite, options):
         elif kind == "fallback" and options.fallbacks:
             print(f"{suite} {entry.full_name} falls back: {detail}", flush=True)
     comparable = counts.total() - counts["incomparable"] or 1
-    right, native = counts["native"] + counts["fallback"] + counts["strides"], counts["native"]
+    right = comparable - counts["crash"] - counts["wrong"] - counts["raises"]
+    native = counts["native"]
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in reversed(WORST_FIRST))
     shares = f"{right / comparable:.1%} right, {native / comparable:.1%} with no fallback"
     print(f"== {suite}: {shares} ({tally})")
-    if suite == "float32:values" and not options.only:
+    if suite == MAIN_SUITE and not options.only:
         holds &= right >= RIGHT_SHARE * comparable and native >= NATIVE_SHARE * comparable
     sys.stdout.flush()
     return holds

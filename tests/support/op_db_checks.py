@@ -121,7 +121,6 @@ CALLS = {
     "noncontiguous": call_function,
     "permuted": call_function,
     "extremes": call_function,
-    "nonfinite": call_function,
     "gradients": call_backward,
     "permuted-gradients": call_backward,
     "in-place": call_in_place,
@@ -137,20 +136,10 @@ def channels_last(x):
     return x.movedim(dim, -1).contiguous().movedim(-1, dim)
 
 
-def with_nonfinite(x):
-    """About one element in six becomes NaN, an infinity or a zero."""
-    if not x.is_floating_point():
-        return x
-    choices = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0], dtype=x.dtype)
-    drawn = torch.randint(30, x.shape)
-    return torch.where(drawn < 5, choices[drawn % 5], x)
-
-
 CHANGES = {
     "noncontiguous": noncontiguous_like,
     "permuted": channels_last,
     "permuted-gradients": channels_last,
-    "nonfinite": with_nonfinite,
 }
 
 

@@ -17,6 +17,7 @@ from phisdk.core.meta import TensorMeta
 from phisdk.core.shapes import Shape, memory_order, strides_in_order, wrap_dim
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import MODE
+from phisdk.ops import _declare
 from phisdk.ops._declare import require
 from phisdk.torch.aten._table import decline_unless
 
@@ -115,8 +116,7 @@ def named_layout(memory_format: Any, rank: int) -> DataLayout | None:
 
 
 def suggested_layout(x: Tensor) -> DataLayout:
-    channels_last = x.ndim in (4, 5) and x.meta.like().layout is DataLayout.NHWC
-    return DataLayout.NHWC if channels_last else DataLayout.NCHW
+    return _declare.suggested_layout(x.meta)
 
 
 def empty_strided(shape: Sizes, strides: Sizes, dtype: DataType, place: Any) -> Tensor:

@@ -8,17 +8,18 @@ from torch._decomp import get_decompositions
 from phisdk.torch.aten._table import DECOMPOSITIONS, decomposes, overloads
 
 KEEP_WHOLE = frozenset(
-    overloads("linear layer_norm rms_norm scaled_dot_product_attention max_pool2d max_pool3d")
+    overloads("linear layer_norm rms_norm scaled_dot_product_attention")
+    + overloads("max_pool1d max_pool2d max_pool3d")
 )
 
 # Each is built from ops that have a lowering or that stand earlier here, so none can loop.
 _DECOMPOSED = """
-    nan_to_num heaviside sinc logit logit_backward deg2rad rad2deg celu softshrink elu_backward
+    nan_to_num sinc logit logit_backward deg2rad rad2deg celu softshrink elu_backward
     log_sigmoid_forward log_sigmoid_backward _prelu_kernel_backward rrelu_with_noise_backward
     special_entr special_xlog1py special_xlog1py.other_scalar special_xlog1py.self_scalar
     special_log_ndtr mvlgamma
     isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor
-    roll rot90 channel_shuffle pixel_shuffle pixel_unshuffle narrow_copy block_diag diag_embed
+    roll rot90 pixel_shuffle pixel_unshuffle narrow_copy block_diag diag_embed
     _chunk_cat trace tril_indices triu_indices logspace _unsafe_masked_index
     _unsafe_masked_index_put_accumulate
     addr linalg_cross _addmm_activation dist renorm _euclidean_dist _weight_norm_interface
@@ -26,8 +27,7 @@ _DECOMPOSED = """
     smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits multi_margin_loss
     multilabel_margin_loss_forward
-    affine_grid_generator _batch_norm_with_update _batch_norm_no_update
-    _batch_norm_with_update_functional batch_norm_backward
+    affine_grid_generator batch_norm_backward
 """
 
 DECOMPOSITIONS.update(get_decompositions(overloads(_DECOMPOSED)))

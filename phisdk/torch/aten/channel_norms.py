@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from phisdk import ops
+from phisdk.core.dtype import DataType
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
@@ -50,6 +51,18 @@ def batch_norm_inference(x: Tensor, *rest: Any) -> Any:
 def batch_norm_functional(x: Tensor, weight: Parameter, bias: Parameter, *rest: Any) -> Any:
     mean, var = map(ops.copy, rest[:2])
     return *batch_norm(x, weight, bias, mean, var, *rest[2:]), mean, var
+
+
+def _with_reserve(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """These forms also return scratch memory for a vendor's backward pass."""
+    return *results[:3], ops.empty((0,), DataType.uint8, results[0].place), *results[3:]
+
+
+lowers("_batch_norm_no_update")(lambda *args: _with_reserve(batch_norm_inference(*args)))
+for _name, _form in (("", batch_norm), ("_functional", batch_norm_functional)):
+    lowers(f"_batch_norm_with_update{_name}")(
+        lambda *args, form=_form: _with_reserve(form(*args[:5], True, *args[5:]))
+    )
 
 
 def _affine_gradients(grad: Expr, x: Expr, mean: Expr, rstd: Expr) -> tuple[Expr, Expr]:

@@ -35,7 +35,8 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
         return convolution(*images, bias, *_with_height(*options)).squeeze(2).contiguous()
     stride, padding, dilation, transposed, extra, groups = options
     if transposed:
-        return _TRANSPOSED[x.ndim](x, weight, bias, stride, padding, extra, groups, dilation)
+        out = _TRANSPOSED[x.ndim](x, weight, bias, stride, padding, extra, groups, dilation)
+        return out if x.ndim == 4 else out.contiguous()
     return _FORWARD[x.ndim](x, weight, bias, stride, padding, dilation, groups)
 
 

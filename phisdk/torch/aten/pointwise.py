@@ -13,7 +13,7 @@ from phisdk.dispatch.infer import meta_of
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import ANY_KIND, INEXACT, REAL, REAL_NUMERIC, require
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import fitting, floating
+from phisdk.torch.aten._arguments import fitting, floating, same_dtype
 from phisdk.torch.aten._elementwise import (
     binary,
     elementwise,
@@ -155,6 +155,17 @@ def sgn(x: Expr) -> Expr:
     if x.dtype.is_complex:
         return s.where(x.eq(0), 0, x / abs(x))
     return x if x.dtype is DataType.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@elementwise(kinds=REAL)
+def _step(x: Expr, at_zero: Expr) -> Expr:
+    return s.where(x.eq(0), at_zero, (x > 0).to(x.dtype))
+
+
+@lowers("heaviside")
+def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
+    same_dtype(x, at_zero)
+    return _step(x, at_zero)
 
 
 @elementwise("frac")

@@ -8,6 +8,7 @@ from typing import Any
 
 from phisdk import ops
 from phisdk.core.dtype import DataType
+from phisdk.core.layout import DataLayout
 from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import require
 from phisdk.ops._taps import adaptive_taps
@@ -28,7 +29,29 @@ def _average(rank: int, x: Tensor, size: Sizes, *options: Any) -> Tensor:
     if rank == 3 and len(size) == 3:
         fits = all(n >= k for n, k in zip(x.shape[-3:], size, strict=False))
         require(fits, f"the input {x.meta} is smaller than the kernel {size}")
-    return (ops.avg_pool2d if rank == 2 else ops.avg_pool3d)(x, size, *options)
+    if rank == 2:
+        return ops.avg_pool2d(x, size, *options)
+    return ops.avg_pool3d(x, size, *options).contiguous()
+
+
+@lowers("max_pool1d")
+def max_pool1d(
+    x: Tensor,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> Tensor:
+    floats_only(x)
+    sides = size, stride or size, padding, dilation
+    decline_unless(x.ndim in (2, 3) and x.numel, "the input is empty or malformed")
+    window = [(unit, *side) for unit, side in zip((1, 1, 0, 1), sides, strict=True)]
+    return ops.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2).contiguous()
+
+
+lowers("_adaptive_avg_pool2d")(ops.adaptive_avg_pool2d)
+lowers("_adaptive_avg_pool3d")(lambda x, size: ops.adaptive_avg_pool3d(x, size).contiguous())
 
 
 def _average_backward(rank: int, grad: Tensor, x: Tensor, size: Sizes, *options: Any) -> Tensor:
@@ -68,8 +91,8 @@ def _adaptive_peaks(rank: int, x: Tensor, size: Sizes) -> tuple[Tensor, ...]:
         values, positions = taps._replace(dim=lead + dim).gathered(values), taps.gathered(positions)
     axes = tuple(range(-1, -2 * rank, -2))
     peaks, found = ops.fused(peak_and_position, values, positions, area, axes=axes, outputs=2)
-    peaks = _like_input(peaks.squeeze(axes), x, rank)
-    return peaks, finished(found.squeeze(axes), found.dtype, peaks.layout)
+    layout = suggested_layout(x) if rank == 2 else DataLayout.NCHW
+    return tuple(finished(t.squeeze(axes), t.dtype, layout) for t in (peaks, found))
 
 
 def _unpool(rank: int, x: Tensor, positions: Tensor, size: Sizes, *window: Sizes) -> Tensor:
@@ -90,7 +113,6 @@ for _rank in (2, 3):
         lowers(_name)(getattr(ops, _name))
     lowers(f"avg_pool{_rank}d")(partial(_average, _rank))
     lowers(f"avg_pool{_rank}d_backward")(partial(_average_backward, _rank))
-    lowers(f"_adaptive_avg_pool{_rank}d")(getattr(ops, f"adaptive_avg_pool{_rank}d"))
     lowers(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_average_backward, _rank))
     lowers(f"adaptive_max_pool{_rank}d")(partial(_adaptive_peaks, _rank))
     _backward = f"max_pool{_rank}d_with_indices_backward adaptive_max_pool{_rank}d_backward"

@@ -154,7 +154,7 @@ def _pad(body: Any, rank: int, x: Tensor, widths: Sizes) -> Tensor:
     out = x
     for taps in _padding(body, rank, x, widths):
         out = taps.apply(out)
-    return out.contiguous(suggested_layout(x)) if x.ndim == rank + 2 else out
+    return out.contiguous(suggested_layout(x))
 
 
 def _pad_backward(body: Any, rank: int, grad: Tensor, x: Tensor, widths: Sizes) -> Tensor:

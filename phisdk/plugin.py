@@ -28,6 +28,9 @@ from phisdk.dispatch.backend import Backend
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import hookimpl
 from phisdk.dispatch.kernel import ANY, Arg, Kernel, KernelKey, Launch
+from phisdk.graph.program import Node, Program, Value
+from phisdk.graph.regions import default_launch, kernel_of
+from phisdk.graph.workspace import plan_workspace
 from phisdk.ops import scalar
 from phisdk.ops.scalar import Expr, Formula
 
@@ -40,3 +43,4 @@ __all__ = [
     "hookimpl", "host_number", "host_view", "lower", "lower_matmul",
     "ops", "scalar", "shapes",
 ]  # fmt: skip
+__all__ += ["Node", "Program", "Value", "default_launch", "kernel_of", "plan_workspace"]

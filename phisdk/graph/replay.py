@@ -9,12 +9,13 @@ from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 
+from phisdk.core.layout import DataLayout
 from phisdk.core.meta import TensorMeta
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import Mode
 from phisdk.dispatch.discovery import get_runtime
 from phisdk.dispatch.kernel import Kernel
-from phisdk.dispatch.launcher import launch_failure
+from phisdk.dispatch.launcher import build_launch, launch_failure
 from phisdk.dispatch.planner import plan
 from phisdk.dispatch.tracing import placeholder
 from phisdk.graph.kernels import direct_kernel, launch_for
@@ -30,10 +31,15 @@ _ARRAY = attrgetter("array")
 
 
 class Replay:
-    """Runs a program. With `into`, its outputs are given after its inputs, not allocated."""
+    """Runs a program. With `into`, its outputs are given after its inputs, not allocated.
 
-    def __init__(self, program: Program, mode: Mode, *, into: bool = False) -> None:
-        binder = _Binder(program, mode, into)
+    `eagerly`, and for observers, each node runs just as an eager call does.
+    """
+
+    def __init__(
+        self, program: Program, mode: Mode, *, into: bool = False, eagerly: bool = False
+    ) -> None:
+        binder = _Binder(program, mode, into, eagerly or mode.observed)
         self.steps, self._launches = binder.steps, binder.launches
         self._rest, self._results = binder.slots[binder.given :], binder.results
 
@@ -70,7 +76,7 @@ def _is_plain_update(node: Node, target: Value, shared: list[Value]) -> bool:
 
 
 class _Binder:
-    def __init__(self, program: Program, mode: Mode, into: bool) -> None:
+    def __init__(self, program: Program, mode: Mode, into: bool, eagerly: bool) -> None:
         self.mode = mode
         outside = [*program.inputs.values(), *(program.outputs if into else ())]
         self.first_draw = 1 + len(outside)
@@ -83,9 +89,8 @@ class _Binder:
         """For each buffer, the slot of a tensor over its memory, and the view that this is."""
         self.views: defaultdict[int, dict[Any, int]] = defaultdict(dict)
 
-        # Observers see whole calls, so for them each node runs as an eager call does.
         nodes = program.nodes
-        kernels = [None if mode.observed else runs_directly(node, mode) for node in nodes]
+        kernels = [None if eagerly else runs_directly(node, mode) for node in nodes]
         # An eager call may keep a transformed copy of an input, which reuse would make stale.
         reusable = {value.buffer for node in nodes for value in node.made} - self.bases.keys()
         for node, kernel in zip(nodes, kernels, strict=True):
@@ -101,6 +106,8 @@ class _Binder:
         for position, (node, kernel) in enumerate(zip(nodes, kernels, strict=True)):
             if kernel:
                 self.launch(node, kernel)
+            elif node.name == "region":
+                self.launch(node, _region_kernel(node))
             elif node.ctx.op.initializes:
                 self.call(node)
             else:
@@ -151,9 +158,13 @@ class _Binder:
         self.allocate(node)
         for value in node.updates:
             self.steps.append((_DISCARD, _touch, _picker([self.bases[value.buffer][0]])))
-        arrays = node.ctx.runtime.arrays is not None
+        arrays = node.ctx.runtime.arrays is not None and node.name != "region"
         pick = _picker([self.argument(x, arrays) for x in (*node.outputs, *node.inputs)])
-        self.steps.append((_DISCARD, launch_for(node.ctx, kernel), pick))
+        if node.name == "region":
+            launch = build_launch(node.ctx, kernel, self.mode.observed)
+        else:
+            launch = launch_for(node.ctx, kernel)
+        self.steps.append((_DISCARD, launch, pick))
         self.launches[pick] = node, kernel
 
     def call(self, node: Node) -> None:
@@ -172,6 +183,13 @@ class _Binder:
         for position, value in enumerate(node.made):
             self.bases[value.buffer] = self.step(itemgetter(position), result), value
         self.steps.append((result, NoneType, _NOTHING))
+
+
+def _region_kernel(node: Node) -> Kernel:
+    ctx = node.ctx
+    return Kernel(
+        "compiler", ctx.place.backend, ctx.op, (), DataLayout.ANY, lambda c: c.attrs["launch"]
+    )
 
 
 def _picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:

@@ -57,16 +57,18 @@ class Recipe(NamedTuple):
 
 
 class TransferScope(Scope):
-    """The child scope of transformed weights. Each is made again once a source is written to."""
+    """One run's transformed weights. Each is an earlier run's, unless a source was written to."""
 
     def __init__(self, parent: Scope, recipes: Mapping[str, Recipe]) -> None:
         super().__init__((), parent)
         self._recipes = recipes
 
     def __getitem__(self, name: str) -> Any:
-        recipe = self._recipes.get(name)
-        if recipe is None:
-            return super().__getitem__(name)
+        if name in self._recipes and name not in self._variables:
+            self._variables[name] = self._transformed(self._recipes[name])
+        return super().__getitem__(name)
+
+    def _transformed(self, recipe: Recipe) -> Tensor:
         first, *others = sources = [self[source] for source in recipe.sources]
         if any(other.storage.shared for other in others):
             return recipe.make(*sources)
@@ -74,4 +76,4 @@ class TransferScope(Scope):
         return DERIVED.get(first, (recipe.key, *stamps), lambda _: recipe.make(*sources))
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._recipes, *super().__iter__()])
+        return iter(dict.fromkeys([*self._recipes, *super().__iter__()]))

@@ -41,7 +41,7 @@ class CompiledGraph:
             for node in graph.nodes
             if node.op == "get_attr"
         }
-        self._weights = {self._inputs[position] for position in weights}
+        self._weights = {self._inputs[position] for position in weights} | self._constants.keys()
         self._sizes = [
             (position, symbols, set[int]())
             for position, node in enumerate(self._inputs)

@@ -5,9 +5,10 @@ from phisdk_sim.device import SimDevice, XpuDevice
 
 
 def _load_sim(backend: Backend) -> None:
-    from phisdk_sim import kernels
+    from phisdk_sim import kernels, replay
 
     kernels.mirror_cpu(backend)
+    backend.compiler()(replay.command_list)
 
 
 def _load_xpu(backend: Backend) -> None:

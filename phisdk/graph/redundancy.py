@@ -1,0 +1,39 @@
+"""Dropping ops that repeat an earlier one, and ops whose results nothing reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from phisdk.graph.program import Buffer, Node, Program, Value
+
+
+def drop_common(program: Program) -> Program:
+    updated = program.updated()
+    distinct = updated | program.returned()
+    seen: dict[Any, Node] = {}
+    same: dict[Buffer, Buffer] = {}
+    nodes = []
+    for node in program.nodes:
+        if any(value.buffer in same for value in node.reads):
+            node = node.mapped(lambda x: x.moved(same.get(x.buffer, x.buffer)))
+        pure = not node.updates and not any(value.buffer in updated for value in node.reads)
+        if pure and not any(value.buffer in distinct for value in node.outputs):
+            # repr tells 0.0 from -0.0.
+            key = (node.ctx, *[x if x.__class__ is Value else repr(x) for x in node.inputs])
+            first = seen.setdefault(key, node)
+            if first is not node:
+                pairs = zip(node.outputs, first.outputs, strict=True)
+                same.update((mine.buffer, theirs.buffer) for mine, theirs in pairs)
+                continue
+        nodes.append(node)
+    return program.with_nodes(nodes)
+
+
+def drop_dead(program: Program) -> Program:
+    needed = program.returned() | {value.buffer for value in program.inputs.values()}
+    nodes = []
+    for node in reversed(program.nodes):
+        if any(value.buffer in needed for value in (*node.outputs, *node.updates)):
+            nodes.append(node)
+            needed.update([value.buffer for value in (*node.reads, *node.updates)])
+    return program.with_nodes(reversed(nodes))

@@ -151,6 +151,8 @@ FAMILIES["attention+backward"] = FAMILIES["attention"]._replace(
 
 def _function(family: Family, contender: str) -> Any:
     if contender == "inductor":
+        # Built-ins share one frame, and past the limit they would quietly run eagerly.
+        torch._dynamo.config.recompile_limit = 256
         return torch.compile(family.eager, dynamic=False)
     if contender == "liger":
         liger = importlib.import_module("liger_kernel.transformers.functional")

@@ -11,7 +11,7 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -107,12 +107,17 @@ class Run:
                 row |= worker.answer(self.deadline, time_entry=number)
 
 
-def _jobs(entries: list[Entry], on_gpu: bool) -> list[list[Entry]]:
-    """A process each. A model on a GPU has its own, for its cold start and peak memory."""
-    jobs = defaultdict(list)
+def _jobs(entries: list[Entry], on_gpu: bool, at_once: int) -> list[list[Entry]]:
+    """A process each. A model on a GPU has its own, for its cold start and peak memory.
+
+    A contender that compiles spreads its kernels over several, so that it holds no batch up.
+    """
+    jobs, seen = defaultdict(list), Counter()
     for entry in entries:
+        seen[entry.contender] += 1
+        ways = 1 if entry.contender in (REFERENCE, "eager") else max((at_once - 2) // 2, 1)
         alone = on_gpu and entry.part == "models"
-        jobs[entry.contender, alone and entry.case].append(entry)
+        jobs[entry.contender, entry.case if alone else seen[entry.contender] % ways].append(entry)
     return list(jobs.values())
 
 
@@ -148,7 +153,7 @@ def main() -> None:
     if not entries:
         sys.exit(f"no case matches {' or '.join(options.only)}")
     options.out.mkdir(parents=True, exist_ok=True)
-    run, jobs = Run(entries, on_gpu, options.minutes), _jobs(entries, on_gpu)
+    run, jobs = Run(entries, on_gpu, options.minutes), _jobs(entries, on_gpu, options.jobs)
     for first in range(0, len(jobs), options.jobs):
         run.batch(jobs[first : first + options.jobs])
 

@@ -6,6 +6,7 @@ import math
 
 from phisdk.core.dtype import DataType, Kind
 from phisdk.core.errors import OutOfRangeError
+from phisdk.core.shapes import Shape
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.entry import op
@@ -134,7 +135,18 @@ def cross_entropy(
     return loss.astype(logits.dtype)
 
 
-@op(output_count=0, mutates=("parameters", "firsts", "seconds"))
+def _adamw_sample(*shapes: Shape) -> Sample:
+    seconds = [Data(shape, 0.5, 2) for shape in shapes]
+    steps = [Data((), 1, 9, DataType.float32)] * len(shapes)
+    return Sample(*[list(shapes)] * 3, seconds, steps, 0.1, 0.8)
+
+
+@op(
+    output_count=0,
+    mutates=("parameters", "firsts", "seconds"),
+    fixed={"steps": None},
+    samples=[_adamw_sample((3, 67), (5,))],
+)
 def adamw_(
     parameters: Inputs,
     grads: Inputs,

@@ -4,6 +4,7 @@ import pytest
 
 import phisdk
 from phisdk_gpu import GpuDevice, InterpretedDevice, make_backend
+from support.gpu_places import PLACES
 
 
 @contextlib.contextmanager
@@ -45,8 +46,15 @@ def gpu():
     return "gpu"
 
 
-@pytest.fixture(params=["gpu_interp", "as_h100", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture
+def compiled_too(kernels):
+    """As `as_h100`, but each kernel must also compile: the interpreter accepts many that do not."""
+    with kernels.stand_in(execute=True) as machine, _registered("compiled_too", machine) as name:
+        yield name
+
+
+@pytest.fixture(params=PLACES)
 def place(request, kernels):
     name = request.param
     with phisdk.config(fallback="error"):
-        yield name if name == "gpu_interp" else request.getfixturevalue(name)
+        yield name if name in ("cpu", "gpu_interp") else request.getfixturevalue(name)

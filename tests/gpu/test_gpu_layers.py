@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 
 import phisdk
 from phisdk import ops
+from support.gpu_places import PLACES
 from support.interop import assert_matches, to_phisdk
 
 F = torch.nn.functional
@@ -15,15 +16,13 @@ TOLERANCES = {
     torch.float32: {"rtol": 1e-4, "atol": 1e-5},
     torch.bfloat16: {"rtol": 2e-2, "atol": 2e-2},
 }
+pytestmark = pytest.mark.parametrize("place", ["cpu", *PLACES], indirect=True)
 dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 
 
-@pytest.fixture(params=["cpu", "gpu_interp", "as_h100", pytest.param("gpu", marks=pytest.mark.gpu)])
-def place(request, kernels):
-    name = request.param
+@pytest.fixture(autouse=True)
+def _seeded():
     torch.manual_seed(0)
-    with phisdk.config(fallback="error"):
-        yield name if name in ("cpu", "gpu_interp") else request.getfixturevalue(name)
 
 
 def run(place, kernel, op, *args, **options):
@@ -82,8 +81,8 @@ def test_attention_within_sequences(place, dtype, is_causal):
 
 
 @pytest.mark.parametrize("offsets", [(), (1, 4), (0, 3), (0, 5, 4)])
-def test_offsets_that_do_not_cover_the_tokens_are_refused(offsets):
-    x = ops.zeros((4, 1, 8))
+def test_offsets_that_do_not_cover_the_tokens_are_refused(place, offsets):
+    x = ops.empty((4, 1, 8), place=place)
     with pytest.raises(phisdk.errors.InvalidArgumentError, match="rise from 0 to 4"):
         ops.ragged_attention(x, x, x, offsets, offsets)
 

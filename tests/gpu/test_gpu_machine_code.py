@@ -1,5 +1,7 @@
 """Generated kernels compile for each GPU, keep to their registers and move 128 bits at a time."""
 
+import functools
+
 import pytest
 
 import phisdk
@@ -78,6 +80,36 @@ def test_aligned_kernels_load_128_bits_and_do_not_spill(compiled, name, dtype):
     assert reports[0].wide_loads
     for report in reports:
         assert report.fits and report.spilled_bytes == 0, report
+
+
+def _ending(product, *operands):
+    for operand in operands:
+        product = product * s.sigmoid(product) + operand
+    return s.erf(product)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", ["H100", "A100", "MI300X"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_largest_epilogue_fits_every_tiling(kernels, machine, dtype):
+    from phisdk.dispatch.infer import infer
+    from phisdk_gpu import products
+    from phisdk_gpu.generated.epilogue import epilogue_of
+
+    machine, x = getattr(kernels, machine), ops.empty((4096, 4096), dtype)
+    operands = [x] * products.MOST_OPERANDS
+    arguments = {"a": x, "b": x, "bias": None, "operands": operands, "body": _ending}
+    ctx = infer(ops.fused_matmul.op, arguments)
+    square = products.spec(x.meta)
+    specs = square, square, square.permute(1, 0)
+    planner = functools.partial(kernels.plan_matmul, machine, *specs, epilogue=epilogue_of(ctx))
+    faults = [
+        (settings, report)
+        for settings in planner().choice.problem.candidates(machine)
+        for report in kernels.inspect_plan(planner(settings=settings))
+        if not report.fits or (machine.is_hopper and report.spilled_bytes)
+    ]
+    assert faults == []
 
 
 @pytest.mark.slow

@@ -135,11 +135,11 @@ def plan_cross_entropy_backward(
     require_floats(dlogits=dlogits, dloss=dloss, peak=peak, total=total, logits=logits)
     rows = Rows(dim, 1, dx=dlogits, x=logits)
     _validate(rows, target, smoothing, dloss=dloss, peak=peak, total=total)
-    saved = {"dloss": Buffer.of(dloss), "peaks": Buffer.of(peak), "totals": Buffer.of(total)}
+    dx, saved = rows.buffers["dx"], [Buffer.of(spec) for spec in (dloss, peak, total)]
     tiling, targets = _tiling(machine, rows), Buffer.of(target)
     call = Call(
-        cross_entropy_backward, rows.tiles(tiling) * ceil_div(rows.width, tiling.block), **saved,
-        targets=targets, ignored=ignore_index, smoothing=float(smoothing) or None,
-        **rows.arguments(tiling),
+        cross_entropy_backward, rows.tiles(tiling) * ceil_div(rows.width, tiling.block),
+        dloss=saved[0], peaks=saved[1], totals=saved[2], targets=targets, ignored=ignore_index,
+        smoothing=float(smoothing) or None, **rows.arguments(tiling),
     )  # fmt: skip
-    return Plan(machine, (rows.buffers["dx"], *saved.values(), rows.buffers["x"], targets), [call])
+    return Plan(machine, (dx, *saved, rows.buffers["x"], targets), [call])

@@ -62,7 +62,7 @@ def finish(
     if ACTIVATION is not None:
         tile = activate(tile, ACTIVATION)
     if FUNCTION is not None:
-        values = ()
+        values = ()  # type: tl.tuple
         for i in tl.static_range(len(ending[5])):
             value = _load(ending[5][i], ending[0], batch, rows, columns, ending[1], ending[2])
             values = values + (value,)  # noqa: RUF005 (Triton has no unpacking)

@@ -60,7 +60,8 @@ def plan_rotary(
     tables = {"cos": cos.broadcast_to(half, "cos"), "sin": sin.broadcast_to(half, "sin")}
     rows = Rows(-1, 1, out=out._replace(shape=half), x=x._replace(shape=half), **tables)
     tiling = rows.tiling(machine, held=16)
-    arguments = rows.arguments(tiling) | {"wide": rows.wide or needs_64_bits(out, x)}
+    arguments = rows.arguments(tiling)
+    arguments["wide"] = rows.wide or needs_64_bits(out, x)
     if rows.width == 1:  # an axis of one pair has lost its stride
         arguments |= {n: (*arguments[n][:2], s.strides[-1]) for n, s in (("out", out), ("x", x))}
     call = Call(

@@ -56,11 +56,12 @@ def ragged(ctx: KernelContext) -> Launch:
         torch.tensor(attrs[name], device=machine.device)
         for name in ("query_offsets", "key_offsets")
     ]
-    by_head = [spec(meta).permute(1, 0, 2) for meta in (*ctx.outputs, *ctx.inputs)]
+    out, q, k, v = (spec(meta).permute(1, 0, 2) for meta in (*ctx.outputs, *ctx.inputs))
+    bounds = Spec.of(offsets[0])
 
     def launch(tf32: bool) -> Launch:
         run = plan_attention(
-            machine, *by_head, None, *map(Spec.of, offsets),
+            machine, out, q, k, v, None, bounds, bounds,
             causal=attrs["is_causal"], scale=attrs["scale"], tf32=tf32,
         ).run  # fmt: skip
         return lambda *tensors: run(*tensors, None, *offsets)

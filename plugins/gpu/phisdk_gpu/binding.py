@@ -20,7 +20,9 @@ def spec(meta: None, dtype: DataType | None = None) -> None: ...
 @overload
 def spec(meta: TensorMeta, dtype: DataType | None = None) -> Spec: ...
 def spec(meta: TensorMeta | None, dtype: DataType | None = None) -> Spec | None:
-    return meta and Spec(meta.shape, meta.strides, TORCH_DTYPES[dtype or meta.dtype])
+    if meta is None:
+        return None
+    return Spec(meta.shape, meta.strides, TORCH_DTYPES[dtype or meta.dtype])
 
 
 def bind(

@@ -109,9 +109,9 @@ def _register_layers(backend: Backend) -> None:
 
 
 def _register_generated(backend: Backend) -> None:
-    options: dict[str, Any] = {"name": "triton_generated", "dtypes": REALS}
-    backend.formulas(supports=launch.has_real_numbers, **options)(launch.build)
-    generated = partial(backend.kernel, layout=DataLayout.ANY, builds=True, **options)
+    name = "triton_generated"
+    backend.formulas(name=name, dtypes=REALS, supports=launch.has_real_numbers)(launch.build)
+    generated = partial(backend.kernel, name=name, dtypes=REALS, layout=DataLayout.ANY, builds=True)
     for op in (ops.gather, ops.index_select, ops.embedding, ops.cumsum, ops.cumprod):
         generated(op)(launch.build)
     generated(ops.scatter_, arg_for=launch.widen_for_atomics)(launch.build)

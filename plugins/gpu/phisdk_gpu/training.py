@@ -27,10 +27,8 @@ def _loss_options(ctx: KernelContext) -> dict[str, Any]:
 def cross_entropy(ctx: KernelContext) -> Launch:
     message = f"{ctx.op}: a target is out of bounds"
     code = ctx.runtime.late_errors.code(errors.OutOfRangeError, message)
-    plan = plan_cross_entropy(
-        ctx.device.machine, *map(spec, ctx.outputs), *map(spec, ctx.inputs),
-        Spec.dense((), torch.int32), code=code, **_loss_options(ctx),
-    )  # fmt: skip
+    specs = [spec(meta) for meta in (*ctx.outputs, *ctx.inputs)] + [Spec.dense((), torch.int32)]
+    plan = plan_cross_entropy(ctx.device.machine, *specs, code=code, **_loss_options(ctx))
     return bind(ctx, plan, range(5), faults=True)
 
 

@@ -17,6 +17,8 @@ from phisdk_gpu.products import (
 )
 from phisdk_kernels import vendor
 
+_LARGEST_TO_ROUND = 464  # to float8_e4m3fn's 448
+
 
 def cublas_is_faster(ctx: KernelContext) -> bool:
     a, _, bias = ctx.inputs
@@ -67,6 +69,10 @@ def copy(ctx: KernelContext) -> Launch:
     def launch(out: Any, x: Any) -> None:
         drops_imaginary = x.is_complex() and not (out.is_complex() or out.dtype is torch.bool)
         with vendor.plainly(out):
-            out.copy_(x.real if drops_imaginary else x)
+            x = x.real if drops_imaginary else x
+            if out.dtype is torch.float8_e4m3fn and x.dtype is not out.dtype:
+                # As the reference does. Whether torch saturates instead depends on its version.
+                x = torch.where(x.float().abs() > _LARGEST_TO_ROUND, torch.nan, x.float())
+            out.copy_(x)
 
     return launch

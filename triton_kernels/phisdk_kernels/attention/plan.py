@@ -212,7 +212,7 @@ class _Layout:
         self.wide = needs_64_bits(*present.values())
         views: dict[str, Any] = dict.fromkeys(specs)
         for (name, spec), batch in zip(present.items(), batches, strict=True):
-            view = Buffer.of(spec), batch, *spec.strides[-3:], spec.shape[-1]
+            view: tuple[Any, ...] = (Buffer.of(spec), batch, *spec.strides[-3:], spec.shape[-1])
             views[name] = self._mask_view(*view) if name == "mask" else view
         return views
 

@@ -4,6 +4,8 @@ Each program sums the parameters' gradients over its own rows, and a last kernel
 in a fixed order.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -148,7 +150,8 @@ def plan_norm_backward(
     require_dense(width, weight=weight, dweight=dweight, dbias=dbias)
     require_dense(rows.count, mean=mean, rstd=rstd)
     results = Buffer.of(dweight), Buffer.of(dbias)
-    saved = {"weight": Buffer.of(weight), "means": Buffer.of(mean), "rstds": Buffer.of(rstd)}
+    saved: dict[str, Any] = {"weight": Buffer.of(weight)}
+    saved |= {"means": Buffer.of(mean), "rstds": Buffer.of(rstd)}
     tiling = rows.tiling(machine, held=16)
     calls = []
     if not tiling.whole:

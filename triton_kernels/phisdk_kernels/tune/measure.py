@@ -49,9 +49,9 @@ def _measure(machine: Machine, problem: Any, timer: Timer) -> Record | None:
     precompile(plans.values())
     times = {}
     for settings, plan in plans.items():
-        tensors[0].fill_(torch.nan)
+        trial.out.fill_(torch.nan)
         plan.run(*tensors)
-        error = (tensors[0] - expected).norm(dtype=torch.float32)
+        error = (trial.out - expected).norm(dtype=torch.float32)
         if not error <= _WORST_RELATIVE_ERROR * expected.norm(dtype=torch.float32):
             raise RuntimeError(f"{settings} gives a wrong result for {problem}")
         times[settings] = timer(functools.partial(plan.run, *tensors))

@@ -24,7 +24,7 @@ def widen_for_atomics(ctx: KernelContext, name: str) -> Arg | None:
 
 
 def build(ctx: KernelContext) -> Launch:
-    lowered = lower_matmul(ctx) if ctx.op.name == "matmul" else lower(ctx, is_supported)
+    lowered = (lower_matmul if ctx.op.name == "matmul" else lower)(ctx, is_supported)
     loops, metas = lowered.loops, (*ctx.outputs, *ctx.inputs)
     carriers = tuple(carrier(metas[number.slot].dtype, number.dtype) for number in loops.numbers)
     positions = [x.slot for x in loops.operands if x.dtype] + [n.slot for n in loops.numbers]
@@ -39,7 +39,7 @@ def _hinted(value: int) -> int:
 
 def _integers(lowered: Lowered) -> list[int]:
     loops = lowered.loops
-    addressing = {*loops.outer[1:], *loops.inner[1:]}
+    addressing: set[int | str] = {*loops.outer[1:], *loops.inner[1:]}
     for operand in loops.operands:
         addressing.update(step for step in operand.outer + operand.inner if operand.dtype)
     for node in loops.nodes:

@@ -18,6 +18,7 @@ from phisdk.torch import (
     backward,
     distributed,
     generators,
+    guard,
     memory,
     module,
     recurrent,
@@ -56,8 +57,11 @@ def _register() -> None:
             "(TORCH_DEVICE_BACKEND_AUTOLOAD=0 stops it from loading by itself)"
         )
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    engine = backward.Engine()
+    # The first pass starts a thread for each kind of device, after which no forked child can train.
+    engine.run_nothing()
+    _private.replace_engine(engine)
     _private.register_device_type(TYPE, module, _GUARD)
-    _private.replace_engine(backward.Engine())
     torch.Generator = generators.AnyGenerator
     storage_methods.install()
     accelerator.install()
@@ -68,7 +72,7 @@ def _register() -> None:
     _LIBRARIES.extend([aten, everything])
 
 
-_GUARD = backward.Guard()
+_GUARD = guard.Guard()
 
 
 def _unlisted(op: Overload, *args: Any, **kwargs: Any) -> Any:

@@ -164,7 +164,7 @@ def test_a_tensor_dies_with_its_last_reference(device):
 
 def test_ctrl_c_fork_and_exit():
     program = """
-        import os, signal, torch, phisdk, phisdk.torch
+        import os, signal, sys, torch, phisdk, phisdk.torch
         from phisdk_sim import SimDevice, kernels
 
         class Driver(SimDevice):
@@ -177,16 +177,12 @@ def test_ctrl_c_fork_and_exit():
             with torch.enable_grad():
                 return torch.autograd.grad((x.requires_grad_().view(3) * x).sum(), x)[0].tolist()
 
-        def interrupt(number, frame):
-            if frame.f_code.co_name not in ("__del__", "remove"):  # Python loses it in these.
-                signal.setitimer(signal.ITIMER_PROF, 0)
-                raise KeyboardInterrupt
-
         gradient(x)
-        signal.signal(signal.SIGPROF, interrupt)
-        for _ in range(150):
+        sys.unraisablehook = lambda lost: signal.setitimer(signal.ITIMER_REAL, 1e-4)  # In finalisers.
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGINT))
+        for delay in range(100, 700):
             try:
-                signal.setitimer(signal.ITIMER_PROF, 0.001, 0.01)
+                signal.setitimer(signal.ITIMER_REAL, delay / 1e6)
                 for _ in range(2000):
                     gradient(x)
                 print("an interrupt was lost")

@@ -23,10 +23,10 @@ def _check(x: SelectedRows) -> Tensor:
 def embedding_grad(
     grad: Tensor, index: Tensor, height: int, padding_idx: int | None = None
 ) -> SelectedRows:
-    """The gradient of `embedding(index, weight)` for a weight of `height` rows, duplicates merged."""
+    """The gradient of `embedding` for a weight of `height` rows, with duplicates merged."""
     require(
         grad.shape[:-1] == index.shape and grad.ndim,
-        f"embedding_grad: a gradient of {list(grad.shape)} does not suit ids of {list(index.shape)}",
+        f"embedding_grad: a gradient of {grad.shape} does not suit ids of {index.shape}",
     )
     rows, values = index.reshape(-1), grad.reshape(index.numel, grad.shape[-1])
     if padding_idx is not None:

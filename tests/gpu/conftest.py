@@ -8,9 +8,9 @@ from support.gpu_places import PLACES
 
 
 @contextlib.contextmanager
-def _registered(name, machine):
+def _registered(name, machine, **members):
     """The plugin on host memory, with its kernels planned for `machine`."""
-    members = {"backend": name, "find_machine": lambda self: machine}
+    members |= {"backend": name, "find_machine": lambda self: machine}
     phisdk.register_backend(make_backend(name, type("Pinned", (InterpretedDevice,), members)))
     try:
         yield name

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, overload
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -13,6 +14,8 @@ from phisdk_kernels import Plan, Spec
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DataType}
 KERNEL_FLOATS = (DataType.float16, DataType.bfloat16, DataType.float32)
+BOUND: WeakKeyDictionary[KernelContext, tuple[Plan, bool]] = WeakKeyDictionary()
+"""Each bound call's plan, and whether it can report a fault."""
 
 
 @overload
@@ -34,6 +37,7 @@ def bind(
     """
     metas = (*ctx.outputs, *ctx.inputs)
     arguments = [_argument(at, None if at is None else metas[at]) for at in positions]
+    BOUND[ctx] = plan, faults
     late = ctx.runtime.late_errors if faults else None
     factory = _factory(len(metas), tuple(arguments), faults)
     return factory(plan.run, late, late and late.handle.data_ptr())

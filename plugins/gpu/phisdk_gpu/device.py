@@ -32,6 +32,7 @@ class TritonDevice(ArrayDevice):
     """Its queue is torch's current stream, and its memory comes from torch's allocator."""
 
     backend: str
+    has_graphs = False
 
     @abstractmethod
     def find_machine(self) -> Machine:
@@ -126,6 +127,7 @@ class GpuDevice(TritonDevice):
     """`gpu:n` is torch's `cuda:n`."""
 
     backend = "gpu"
+    has_graphs = True
 
     @classmethod
     def count(cls) -> int:

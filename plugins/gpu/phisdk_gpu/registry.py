@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from phisdk.plugin import ALL_DTYPES, ANY, FLOATS, INTEGERS, REALS, Arg, Backend, DataLayout, ops
-from phisdk_gpu import attention, layers, products, rows, sorting, training, vendor
+from phisdk_gpu import attention, layers, products, replay, rows, sorting, training, vendor
 from phisdk_gpu.binding import KERNEL_FLOATS
 from phisdk_gpu.collectives import Collectives
 from phisdk_gpu.generated import launch
@@ -18,6 +18,7 @@ def register(backend: Backend) -> None:
     _register_rows(backend)
     _register_layers(backend)
     _register_generated(backend)
+    backend.compiler()(replay.compile_region)
     backend.collectives(Collectives)
 
 

@@ -88,10 +88,19 @@ def compile_kernel(signature: Signature, target: Target) -> Any:
         return _compile(signature, target)
 
 
-def compile_together(jobs: Iterable[tuple[Signature, Target]]) -> None:
-    """Fill the cache from several threads; LLVM and the assembler release the GIL."""
+def _prepare(signature: Signature, target: Target, owner: Any) -> None:
+    compiled = _compile(signature, target)
+    if owner:  # Triton 3.6 runs a C compiler for each kind of launcher, and keeps the result
+        owner.launcher_cls(compiled.src, compiled.metadata)
+
+
+def compile_together(jobs: Iterable[tuple[Signature, Target, Any]]) -> None:
+    """Fill the caches from several threads; LLVM and the assembler release the GIL.
+
+    A job ends with the driver that will launch the kernel, or None.
+    """
     with LOCK, patched(_REPAIRS), ThreadPoolExecutor() as pool:
-        for done in [pool.submit(_compile, *job) for job in set(jobs)]:
+        for done in [pool.submit(_prepare, *job) for job in set(jobs)]:
             done.result()
 
 

@@ -1,6 +1,7 @@
 """A Triton driver with no GPU behind it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class StandInDriver:
 
     def __init__(self, target: Target, shared_bytes: int, *, execute: bool) -> None:
         self.launches: list[Launch] = []
+        self.capturing: dict[int, list[Callable[[], None]]] = {}  # these streams defer their work
         self.device = 0
         self.stream = 0
         self.utils = self
@@ -70,8 +72,11 @@ class StandInDriver:
             if loaded_on != self.device:
                 raise RuntimeError(f"{name} was loaded on device {loaded_on}, not {self.device}")
             self.launches.append(Launch(name, (x, y, z), self.device, stream, arguments, divisors))
-            if self._execute:
-                interpret(source.fn, kinds, (x, y, z), arguments)
+            work = functools.partial(interpret, source.fn, kinds, (x, y, z), arguments)
+            if stream in self.capturing:
+                self.capturing[stream].append(work)
+            elif self._execute:
+                work()
 
         return launch
 

@@ -122,11 +122,10 @@ class _Writer:
         machine = self.machine
         if machine.interpreted:
             self.lines.append("stream = 0")
-        elif machine.driver is None and machine.device.type == "cpu":
+        elif not (driver := _driver_of(machine)):
             self.globals["refuse"] = functools.partial(_refuse, machine)
             self.lines.append("refuse()")
         else:
-            driver = machine.driver or active_driver()
             self.globals["current_device"] = driver.get_current_device
             self.globals["current_stream"] = driver.get_current_stream
             # Unlike Triton's switch, torch's makes no context on the GPU that it returns to.
@@ -200,6 +199,11 @@ def _address(tensor: Any, dtype: torch.dtype, device: torch.device) -> int:
     return tensor.data_ptr()
 
 
+def _driver_of(machine: Machine) -> Any:
+    """None for a machine that is only described."""
+    return active_driver() if machine.device.type == "cuda" else machine.driver
+
+
 def _switched(switch: Any, index: int, run: Callable[..., None], *values: Any) -> None:
     with switch(index):
         run(*values)
@@ -215,8 +219,8 @@ def _refuse(machine: Machine) -> None:
 def precompile(plans: Iterable[Plan]) -> None:
     """Compile the kernels of many plans in parallel, which shortens a model's first run."""
     compile_together(
-        (call.signature(), plan.machine.target)
-        for plan in plans
+        (call.signature(), plan.machine.target, _driver_of(plan.machine))
+        for plan in set(plans)
         if not plan.machine.interpreted
         for call in plan.calls
     )

@@ -29,7 +29,7 @@ def _catalogue() -> dict[str, Any]:
                     is_plain = inspect.isfunction(value) and not hasattr(value, "op")
                     found[name] = checked(value) if is_plain else value
     elementwise = [op for op in OPS.values() if op.pointwise and op.name != "where"]
-    return {f"{op.name}_": in_place(op.function) for op in elementwise} | found
+    return {f"{op.name}_": in_place(found[op.name]) for op in elementwise} | found
 
 
 def __getattr__(name: str) -> Any:

@@ -108,7 +108,8 @@ def formula_op(
         shape = ctx.inputs[0].shape
         return Formula(shape, axes(ctx) if shape else (), outputs)
 
-    return op(**{"formula": formula, "decomposition": stepwise, "rows": axes} | options)
+    defaults: dict[str, Any] = {"formula": formula, "decomposition": stepwise, "rows": axes}
+    return op(**defaults | options)
 
 
 def pointwise(
@@ -164,7 +165,8 @@ def pointwise(
 
 
 def _pointwise_samples(count: int, domain: tuple[float, float]) -> list[Sample]:
-    shapes = [[(3, 5)] * count, [(2, 1, 67), (3, 1), (67,)][:count], [()] * count]
+    mixed: list[Shape] = [(2, 1, 67), (3, 1), (67,)]
+    shapes: list[list[Shape]] = [[(3, 5)] * count, mixed[:count], [()] * count]
     samples = [Sample(*(Data(shape, *domain) for shape in group)) for group in shapes]
     return samples + [Sample(Data((7,), *domain), 2)] * (count == 2)
 

@@ -15,6 +15,7 @@ from phisdk.dispatch.params import Dims, Input, Inputs, Ints, Scalar, Tensors
 from phisdk.dispatch.samples import Sample
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import formula_op, require, suggested_layout
+from phisdk.ops._overflow import stores_value
 from phisdk.ops.creation import arange, copy_, empty
 from phisdk.ops.indexing import index_select
 from phisdk.ops.scalar import Expr
@@ -73,6 +74,7 @@ def stack(tensors: Tensors, dim: int = 0) -> Tensor:
     return cat(tensors, dim).view(*shape[:dim], len(tensors), *shape[dim:])
 
 
+@stores_value
 @op(samples=[Sample((3, 5), (1, 2)), Sample((2, 4, 5), (0, 1, -1, 2), 3)])
 def pad(x: Input, widths: Ints, value: Scalar = 0) -> Result:
     """Add `value` before and after the last dimension, then the one before it, and so on.

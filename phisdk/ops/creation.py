@@ -23,6 +23,7 @@ from phisdk.dispatch.params import Input, Ints, Operand, Scalar, Value, number
 from phisdk.dispatch.samples import TESTED, Data, Sample
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import formula_op, require
+from phisdk.ops._overflow import fitting, stores_value
 
 
 @formula_op(
@@ -74,7 +75,7 @@ def clone(x: Tensor) -> Tensor:
 
 
 def fill_(x: Tensor, value: Value) -> Tensor:
-    return copy_(x, value)
+    return copy_(x, fitting(value, x.dtype))
 
 
 def zero_(x: Tensor) -> Tensor:
@@ -98,6 +99,7 @@ def empty_like(x: Input, dtype: DataType | None = None, place: Place | None = No
     return Result(x.shape, dtype or x.dtype, x.like().strides)
 
 
+@stores_value
 @formula_op(
     lambda ctx, value: value,
     computes=False,
@@ -125,7 +127,7 @@ def ones(shape: Any, dtype: Any = DataType.float32, place: Any = None) -> Tensor
 
 
 def full_like(x: Tensor, value: Any, dtype: Any = None, place: Any = None) -> Tensor:
-    return copy_(empty_like(x, dtype, place), value)
+    return fill_(empty_like(x, dtype, place), value)
 
 
 def zeros_like(x: Tensor, dtype: Any = None, place: Any = None) -> Tensor:
@@ -204,7 +206,9 @@ def tensor(data: Any, place: Any = None, dtype: Any = None) -> Tensor:
 
 def _host_array(data: Any, dtype: DataType | None) -> Any:
     if isinstance(data, (np.ndarray, np.generic)):
-        return np.asarray(data)
+        # Only a cast can bring in the unsigned dtypes that no tensor has.
+        is_foreign = data.dtype.kind == "u" and data.itemsize > 1
+        return np.asarray(data, dtype.numpy if dtype and is_foreign else None)
     try:
         array = np.asarray(data)
         if array.dtype.kind in "OUS":

@@ -246,7 +246,8 @@ class _Selection:
 
 
 def _integer_indices(x: Tensor, given: Sequence[Tensor | None]) -> dict[int, Tensor]:
-    by_dim, dim = {}, 0
+    by_dim: dict[int, Tensor] = {}
+    dim = 0
     for index in given:
         is_mask = index is not None and index.dtype in (DataType.bool, DataType.uint8)
         covered = index.ndim if index is not None and is_mask else 1

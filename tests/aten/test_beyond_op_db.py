@@ -144,3 +144,28 @@ def test_grid_sample_far_outside_a_thin_image(mode, padding, corners):
 
 def test_max_pool1d_of_a_transposed_input_can_be_viewed():
     assert_matches(lambda x: F.max_pool1d(x.mT, 2).view(2, -1), torch.randn(2, 6, 3))
+
+
+STORES = [
+    lambda x, value: torch.full((), value, dtype=x.dtype, device=x.device),
+    lambda x, value: torch.full_like(x, value),
+    lambda x, value: x[:1].fill_(value),
+    lambda x, value: x.masked_fill(x == 0, value),
+    lambda x, value: torch.where(x == 0, value, x),
+    lambda x, value: torch.threshold(x, 1, value),
+    lambda x, value: F.pad(x, (1, 0), value=value),
+    lambda x, value: x.__setitem__(x == 0, value) or x,
+]
+
+
+@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32])
+@pytest.mark.parametrize("value", [-1, 300, -1e9, 1e39])
+def test_a_number_overflows_where_it_does_on_the_cpu(store, dtype, value):
+    def outcome(device):
+        try:
+            return store(torch.zeros(2, dtype=dtype, device=device), value).tolist()
+        except RuntimeError as error:
+            assert "overflow" in str(error)
+
+    assert outcome(phisdk.torch.device("sim")) == outcome("cpu")

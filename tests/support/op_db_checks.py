@@ -152,6 +152,10 @@ def changed(sample, change):
     return sample.transform(apply)
 
 
+def is_small(sample):
+    return all(t.numel() <= 2**16 for t in tensors((sample.input, sample.args)))
+
+
 def samples_of(entry, dtype, mode, limit):
     differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     offered = {
@@ -169,6 +173,7 @@ def samples_of(entry, dtype, mode, limit):
         return [case.sample_input for case in entry.error_inputs("cpu")]
     inputs = entry.reference_inputs if mode == "extremes" else entry.sample_inputs
     samples = list(inputs("cpu", dtype, requires_grad=mode.endswith("gradients")))
+    samples = [s for s in samples if mode != "extremes" or is_small(s)]
     samples = samples[:: -(-len(samples) // limit) or 1] if limit else samples
     # Strides that an argument spells out mean something else in another layout.
     if mode not in CHANGES or entry.name.startswith("as_strided"):

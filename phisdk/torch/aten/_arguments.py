@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 
 from phisdk import ops
 from phisdk.core.dtype import DEFAULTS, DataType, Kind
-from phisdk.core.errors import DTypeError, InvalidArgumentError
+from phisdk.core.errors import DTypeError
 from phisdk.core.layout import DataLayout
 from phisdk.core.meta import TensorMeta
 from phisdk.core.shapes import Shape, memory_order, strides_in_order, wrap_dim
@@ -61,25 +60,6 @@ def same_dtype(first: Tensor, *others: Tensor | None) -> None:
 def floats_only(x: Tensor) -> None:
     """Leave other dtypes to PyTorch, which computes them or says why not."""
     decline_unless(x.meta.dtype.is_float, "the input is not floating point")
-
-
-@cache
-def _largest(dtype: DataType) -> float:
-    return torch.finfo(getattr(torch, dtype.name)).max
-
-
-def fitting(value: Any, dtype: DataType) -> Any:
-    """`value`, unless it is a number that `dtype` cannot hold."""
-    if isinstance(value, Tensor) or dtype.is_complex or dtype is DataType.bool:
-        return value
-    if dtype.is_integer:
-        low, high = dtype.limits
-        fits = (low or -high) <= value.real <= high
-    else:
-        fits = abs(value) <= _largest(dtype) or not math.isfinite(value.real)
-    if not fits or value.imag:
-        raise InvalidArgumentError(f"value cannot be converted to type {dtype} without overflow")
-    return value.real
 
 
 def is_tracing() -> bool:

@@ -15,9 +15,9 @@ KEEP_WHOLE = frozenset(
 # Each is built from ops that have a lowering or that stand earlier here, so none can loop.
 _DECOMPOSED = """
     nan_to_num sinc logit logit_backward deg2rad rad2deg celu softshrink elu_backward
-    log_sigmoid_forward log_sigmoid_backward _prelu_kernel_backward rrelu_with_noise_backward
-    special_entr special_xlog1py special_xlog1py.other_scalar special_xlog1py.self_scalar
-    special_log_ndtr mvlgamma
+    _prelu_kernel_backward rrelu_with_noise_backward
+    special_entr
+    special_log_ndtr
     isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor
     roll rot90 pixel_shuffle pixel_unshuffle narrow_copy block_diag diag_embed
     _chunk_cat trace tril_indices triu_indices logspace _unsafe_masked_index
@@ -25,8 +25,7 @@ _DECOMPOSED = """
     addr linalg_cross _addmm_activation dist renorm _euclidean_dist _weight_norm_interface
     mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss
     smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy
-    binary_cross_entropy_backward binary_cross_entropy_with_logits multi_margin_loss
-    multilabel_margin_loss_forward
+    binary_cross_entropy_backward binary_cross_entropy_with_logits
     affine_grid_generator batch_norm_backward
 """
 

@@ -10,6 +10,7 @@ from phisdk.core.shapes import wrap_dim
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import REAL_NUMERIC, require
+from phisdk.ops._overflow import fitting
 from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import floats_only
 from phisdk.torch.aten._elementwise import elementwise
@@ -41,9 +42,14 @@ def hardtanh(x: Tensor, low: Any = -1, high: Any = 1, out: Any = None) -> Tensor
     return ops.clamp(x, low, high, out=out)
 
 
-@elementwise("threshold", REAL_NUMERIC)
-def threshold(x: Expr, limit: Any = 0, value: Any = 0) -> Expr:
+@elementwise(kinds=REAL_NUMERIC)
+def _threshold(x: Expr, limit: Any = 0, value: Any = 0) -> Expr:
     return s.where(x <= limit, value, x)
+
+
+@lowers("threshold")
+def threshold(x: Tensor, limit: Any, value: Any, out: Any = None) -> Tensor:
+    return _threshold(x, limit, fitting(value, x.dtype), out=out)
 
 
 def _ramp(x: Expr) -> Expr:
@@ -61,6 +67,22 @@ def hardswish(x: Expr) -> Expr:
 @elementwise("mish")
 def mish(x: Expr) -> Expr:
     return x * s.tanh(s.log1p(s.exp(x)))
+
+
+def _log_sigmoid(x: Expr) -> tuple[Expr, Expr]:
+    small = s.exp(-abs(x))
+    return (s.minimum(x, 0) - s.log1p(small)).to(x.dtype), small.to(x.dtype)
+
+
+@lowers("log_sigmoid_forward")
+def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    floats_only(x)
+    return ops.fused(_log_sigmoid, x.contiguous(), outputs=2)
+
+
+@elementwise("log_sigmoid_backward")
+def log_sigmoid_backward(grad: Expr, x: Expr, saved: Expr) -> Expr:
+    return grad * s.sigmoid(-x)
 
 
 @elementwise("hardshrink")

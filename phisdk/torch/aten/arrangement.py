@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from phisdk import ops
 from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import require
-from phisdk.torch.aten._arguments import Sizes, dense_copy, finished, fitting, suggested_layout
+from phisdk.torch.aten._arguments import Sizes, dense_copy, finished, suggested_layout
 from phisdk.torch.aten._table import decline_unless, lowers
 
 lowers("cat")(lambda tensors, dim=0: ops.cat(tensors, dim))
@@ -15,11 +13,7 @@ lowers("stack")(ops.stack)
 lowers("tril")(lambda x, diagonal=0: ops.tril(x, diagonal))
 lowers("triu")(lambda x, diagonal=0: ops.triu(x, diagonal))
 lowers("flip")(lambda x, dims: ops.flip(x, dims) if dims and x.ndim else ops.copy(x))
-
-
-@lowers("constant_pad_nd")
-def constant_pad(x: Tensor, widths: Sizes, value: Any = 0) -> Tensor:
-    return ops.pad(x, widths, fitting(value, x.dtype))
+lowers("constant_pad_nd")(lambda x, widths, value=0: ops.pad(x, widths, value))
 
 
 @lowers("repeat")

@@ -74,7 +74,7 @@ def flash_attention(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    options = {"scale": scale, "enable_gqa": _shares_heads(query, key)}
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": _shares_heads(query, key)}
     out = attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
     rows = widened(query).reshape(*key.shape[:2], -1, query.shape[-1])
     scores = ops.matmul(rows, widened(key).mT).reshape(*query.shape[:-1], key.shape[-2])

@@ -43,8 +43,8 @@ def batch_norm_without_statistics(x: Tensor, weight: Parameter, bias: Parameter,
 
 @lowers("_native_batch_norm_legit_no_training")
 def batch_norm_inference(x: Tensor, *rest: Any) -> Any:
-    *parameters, momentum, eps = rest
-    return batch_norm(x, *(*parameters, False, momentum, eps))
+    weight, bias, mean, var, momentum, eps = rest
+    return batch_norm(x, weight, bias, mean, var, False, momentum, eps)
 
 
 @lowers("_native_batch_norm_legit_functional")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from phisdk import ops
 from phisdk.core.dtype import DataType
+from phisdk.core.host import host_number
 from phisdk.core.layout import DataLayout
 from phisdk.core.meta import NUMBERS
 from phisdk.core.place import CPU, Place
@@ -18,7 +20,6 @@ from phisdk.torch.aten._arguments import (
     data_type,
     default_dtype,
     empty_strided,
-    fitting,
     named_layout,
 )
 from phisdk.torch.aten._table import decline_unless, lowers
@@ -60,8 +61,15 @@ def new_empty_strided(x: Tensor, shape: Sizes, strides: Sizes, **options: Any) -
     return empty_strided(shape, strides, *factory_options(x.dtype, x.place, **options))
 
 
+def _storable(value: Any, dtype: DataType, shape: Sizes) -> Any:
+    """PyTorch lets a number overflow a narrow float only where it fills a single element."""
+    if dtype.compute is dtype or math.prod(shape) != 1 or type(value) not in (int, float):
+        return value
+    return float(host_number(value, dtype))
+
+
 def _full(shape: Sizes, value: Any, dtype: DataType, place: Place) -> Tensor:
-    return ops.full(shape, fitting(value, dtype), dtype, place)
+    return ops.full(shape, _storable(value, dtype, shape), dtype, place)
 
 
 @lowers("full")
@@ -84,7 +92,7 @@ def full_like(x: Tensor, value: Any, **options: Any) -> Tensor:
 
 @lowers("scalar_tensor")
 def scalar_tensor(value: Any, **options: Any) -> Tensor:
-    return ops.full((), value, *factory_options(default_dtype(), **options))
+    return _full((), value, *factory_options(default_dtype(), **options))
 
 
 lowers("zeros _efficientzerotensor")(lambda shape, **options: full(shape, 0.0, **options))
@@ -101,7 +109,7 @@ def fill_(x: Tensor, value: Any) -> Tensor:
     require(not getattr(value, "ndim", 0), "fill_ only supports a 0-dimensional value tensor")
     # Unlike other writes, a fill may go through an expanded view.
     once = x[tuple(slice(None if step else 1) for step in x.strides)] if 0 in x.strides else x
-    ops.copy_(once, fitting(value, x.dtype))
+    ops.fill_(once, _storable(value, x.dtype, x.shape))
     return x
 
 

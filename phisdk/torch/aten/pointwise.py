@@ -13,7 +13,7 @@ from phisdk.dispatch.infer import meta_of
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import ANY_KIND, INEXACT, REAL, REAL_NUMERIC, require
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import fitting, floating, same_dtype
+from phisdk.torch.aten._arguments import floating, same_dtype
 from phisdk.torch.aten._elementwise import (
     binary,
     elementwise,
@@ -24,6 +24,7 @@ from phisdk.torch.aten._elementwise import (
 )
 from phisdk.torch.aten._table import decline_unless, lowers
 
+_BOOL = DataType.bool
 _KEEP_DTYPE = """abs neg sign floor ceil trunc round bitwise_not logical_not logical_and logical_or
     logical_xor isnan signbit maximum minimum"""
 _BECOME_FLOAT = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh
@@ -60,7 +61,7 @@ lowers("addcdiv")(ops.addcdiv)
 @lowers("sub.Tensor sub.Scalar")
 def sub(x: Any, y: Any, alpha: Any = None, *, out: Any = None) -> Tensor:
     for operand in (x, y):
-        if (operand.meta if type(operand) is Tensor else meta_of(operand)).dtype is DataType.bool:
+        if type(operand) is bool or (type(operand) is Tensor and operand.meta.dtype is _BOOL):
             raise InvalidArgumentError(
                 "Subtraction, the `-` operator, with a bool tensor is not supported; "
                 "use `~`, `^` or `logical_not()` instead"
@@ -130,7 +131,7 @@ def masked_fill(x: Tensor, mask: Any, value: Any, *, out: Any = None) -> Tensor:
         require(not value.ndim, f"masked_fill takes a 0-dimensional value, not {value.meta}")
         filled = ops.where(mask, value.astype(x.dtype), x, out=out)
     else:
-        filled = ops.masked_fill(x, mask, fitting(value, x.dtype), out=out)
+        filled = ops.masked_fill(x, mask, value, out=out)
     return filled.contiguous() if out is None else filled
 
 
@@ -213,6 +214,11 @@ def logaddexp2(x: Expr, y: Expr) -> Expr:
 @elementwise("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", floats=True)
 def xlogy(x: Expr, y: Expr) -> Expr:
     return s.where(x.eq(0) & y.eq(y), 0, x * s.log(y))
+
+
+@elementwise("special_xlog1py", floats=True)
+def xlog1py(x: Expr, y: Expr) -> Expr:
+    return s.where(x.eq(0) & y.eq(y), 0, x * s.log1p(y))
 
 
 @elementwise(kinds=REAL_NUMERIC)

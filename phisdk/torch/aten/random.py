@@ -12,8 +12,9 @@ from phisdk.core.shapes import broadcast_shapes
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import FLOAT, require, require_kind
+from phisdk.ops._overflow import fitting
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import Sizes, fitting, floating, floats_only, is_tracing, widened
+from phisdk.torch.aten._arguments import Sizes, floating, floats_only, is_tracing, widened
 from phisdk.torch.aten._table import Lowering, lowers
 from phisdk.torch.aten.aliasing import view_as_real
 from phisdk.torch.aten.creation import empty, empty_like, factory_options

@@ -14,12 +14,12 @@ from phisdk.core.shapes import broadcast_shapes, wrap_dim
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
+from phisdk.ops._overflow import fitting
 from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import (
     along,
     at_least_1d,
     dense_copy,
-    fitting,
     needs_data,
     same_dtype,
     widened,
@@ -67,7 +67,7 @@ def index_put_(
 def as_source(x: Tensor, index: Tensor, source: Any) -> Tensor:
     if isinstance(source, Tensor):
         return source
-    return ops.full((), fitting(source, x.dtype), x.dtype, x.place).expand(index.shape)
+    return ops.full((), source, x.dtype, x.place).expand(index.shape)
 
 
 @updates("scatter_.src scatter_.value")

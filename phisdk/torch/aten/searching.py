@@ -41,11 +41,8 @@ def searchsorted(
 ) -> Tensor:
     require(side in (None, "right") or (side == "left" and not right), f"side cannot be {side!r}")
     dtype = promoted_dtype([bounds.meta, meta_of(values)])
-    values = (
-        values.astype(dtype)
-        if isinstance(values, Tensor)
-        else ops.full((), values, dtype, bounds.place)
-    )
+    is_tensor = isinstance(values, Tensor)
+    values = values.astype(dtype) if is_tensor else ops.copy(values, dtype, bounds.place)
     batched = values.ndim and bounds.shape[:-1] == values.shape[:-1]
     require(
         bounds.ndim == 1 or (bounds.ndim and batched), f"{bounds.meta} cannot bound {values.meta}"

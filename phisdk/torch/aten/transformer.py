@@ -47,7 +47,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        options = *projections, mask, False, False, mask_type
+        options: Any = *projections, mask, False, False, mask_type
         return multi_head_attention(x, x, x, width, heads, *options)[0]
 
     def feed_forward(x: Tensor) -> Tensor:

@@ -53,8 +53,9 @@ def run(args: argparse.Namespace) -> int:
     phisdk.get_device(place)
     if args.tokens < 1:
         raise InvalidArgumentError(f"--tokens must be at least 1, not {args.tokens}")
-    for path in (args.trace, args.reproducer):
+    for path in (args.trace, args.html, args.reproducer):
         bring_up.check_destination(path)
+    args.compile = bool(args.compile or args.explain or args.html)
     progress = Console(stderr=True, highlight=False, markup=False, quiet=args.json)
 
     def stage(doing: str, work: Callable[[], Any]) -> tuple[Any, float]:

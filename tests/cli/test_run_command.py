@@ -76,6 +76,15 @@ def test_fallbacks_are_reported_and_ranked(cli, text_model, tmp_path):
     assert all(text in shown for text in ("Profile", "What to write next", "agree"))
 
 
+def test_a_compiled_run_launches_less_and_explains_itself(cli, text_model, tmp_path):
+    eager = cli("run", text_model, "--json").report
+    report = cli("run", text_model, "--html", tmp_path / "page.html", "--json").report
+    assert report["compiled"] and report["matches"]
+    assert sum(program["launches"] for program in report["programs"]) <= eager["launches"]
+    assert "matmul" in (tmp_path / "page.html").read_text()
+    assert "matmul" in cli("run", text_model, "--explain").out
+
+
 def test_a_wrong_kernel_fails_the_run_and_is_named(cli, text_model, register, tmp_path):
     import phisdk
     from phisdk_sim import SimDevice

@@ -10,6 +10,7 @@ from typing import Any
 from rich.text import Text
 
 from phisdk.core.errors import InvalidArgumentError
+from phisdk.graph import explain
 from phisdk.tools import check_numerics, profile
 
 
@@ -17,6 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tools = parser.add_argument_group("bring-up, each on a further, warm run")
     tools.add_argument("--profile", action="store_true", help="time each kernel and transfer")
     tools.add_argument("--trace", type=Path, metavar="FILE", help="save a timeline for Perfetto")
+    tools.add_argument("--explain", action="store_true", help="compile, and print each program")
+    tools.add_argument(
+        "--html", type=Path, metavar="FILE", help="compile, and save the programs as a page"
+    )
     tools.add_argument("--next", action="store_true", help="rank the kernels that are missing")
     tools.add_argument(
         "--check-numerics",
@@ -51,6 +56,17 @@ def investigate(
         if args.trace:
             recorded.save_trace(args.trace)
             shown.append(Text(f"Open {args.trace} at https://ui.perfetto.dev"))
+    if args.explain or args.html:
+        with explain() as explanation:
+            run("Explaining")
+        found["programs"] = [
+            {name: getattr(each, name) for name in ("recorded", "runs", "launches", "bytes_moved")}
+            for each in explanation.programs
+        ]
+        shown += [Text(str(explanation))] * args.explain
+        if args.html:
+            args.html.write_text(explanation.html(args.model.strip()), encoding="utf-8")
+            shown.append(Text(f"Open {args.html} in a browser"))
     if args.check_numerics or args.reproducer:
         with check_numerics(args.reproducer) as numerics:
             run("Checking numerics")

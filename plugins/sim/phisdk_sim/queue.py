@@ -54,7 +54,10 @@ class Queue:
             kind = type(error) if isinstance(error, errors.PhiError) else errors.KernelError
             late = kind(f"{name}: {error}")
             late.threads = culprits
-            raise late from error
+            try:
+                raise late from error
+            finally:
+                del failure, error, late  # Their tracebacks hold this frame, and so the caller's.
 
 
 @contextmanager

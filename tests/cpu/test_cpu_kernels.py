@@ -138,6 +138,31 @@ CASES = [
     named("conv2d", normal(35, 40, 7, 7), normal(6, 40, 1, 1), normal(6)),
     named("conv2d", normal(1, 3, 150, 140), normal(4, 3, 7, 7), stride=2, padding=3),
     named("conv3d", normal(2, 6, 20, 13, 14), normal(4, 6, 3, 2, 3), normal(4), padding=1),
+    named("conv2d", IMAGES, normal(8, 1, 5, 3), normal(8), groups=8, dilation=(1, 2), padding=2),
+    named("conv2d", IMAGES, normal(8, 1, 3, 3), groups=8, stride=2),
+    named(
+        "conv_transpose2d",
+        IMAGES,
+        normal(8, 9, 3, 2),
+        normal(18),
+        stride=(2, 3),
+        groups=2,
+        padding=1,
+        output_padding=(1, 2),
+    ),
+    named("conv_transpose3d", normal(9, 4, 5, 4, 6), normal(4, 8, 2, 3, 1), dilation=2),
+    named(
+        "max_pool3d",
+        normal(2, 5, 20, 21, 22),
+        kernel_size=3,
+        stride=(1, 2, 3),
+        dilation=2,
+        padding=1,
+        ceil_mode=True,
+    ),
+    named("avg_pool2d", IMAGES, kernel_size=(4, 5), stride=3, padding=(1, 2), ceil_mode=True),
+    named("linear", normal(2, 300), normal(1500, 300)),
+    named("erfc", with_specials(37, 61, 43)),
     named("conv_transpose2d", IMAGES, normal(8, 3, 3, 3), normal(6), stride=2, groups=2, padding=1),
     named("max_pool2d", with_specials(3, 8, 45, 50), kernel_size=3, stride=2, padding=1),
     named(
@@ -202,10 +227,25 @@ def test_large_operands_match_torch(ours, theirs, draws, dtype):
             assert_matches(got, want.to(dtype) if inexact else want, **tolerance if inexact else {})
 
 
-def test_erf_is_as_accurate_as_float32_allows():
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("keep", [torch.isfinite, torch.isreal])
+def test_casts_of_narrow_floats_are_exact(narrow, keep):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(narrow)
+    every = every[keep(every)]
+    ours = phisdk.tensor(every.view(torch.int16).numpy()).bitcast(narrow)
+    assert_matches(ours.astype("float32"), every.float(), rtol=0, atol=0)
+    steps = torch.tensor([0, 1, 0xFFF, 0x1000, 0x7FFF, 0x8000, 0x8001], dtype=torch.int32)
+    between = (every.float().view(torch.int32)[:, None] + steps).view(torch.float32)
+    between = between[keep(between)]
+    assert_matches(to_phisdk(between, "cpu").astype(narrow), between.to(narrow), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc"])
+def test_error_functions_are_within_a_few_roundings(name):
     x = torch.cat([torch.linspace(0, 12, 200_001), torch.logspace(-36, 38, 5_000)])
     x = torch.cat([x, -x])
-    assert_matches(ops.erf(to_phisdk(x, "cpu")), x.double().erf().float(), rtol=5e-7, atol=0)
+    expected = getattr(torch, name)(x.double()).float()
+    assert_matches(getattr(ops, name)(to_phisdk(x, "cpu")), expected, rtol=5e-7, atol=1e-44)
 
 
 @pytest.mark.parametrize(

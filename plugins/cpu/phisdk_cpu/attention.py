@@ -7,7 +7,7 @@ import numpy as np
 from phisdk.plugin import DataType, KernelContext, Launch
 from phisdk_cpu.arrays import BLOCK, Array, block_shape, cut_of, cuts, quietly
 from phisdk_cpu.products import as_matrices
-from phisdk_cpu.reducers import row_sums
+from phisdk_cpu.reducers import row_peaks, row_sums
 
 _QUERIES = 128
 """With fewer queries in a product, BLAS spends its time packing the keys."""
@@ -23,7 +23,7 @@ def attention(ctx: KernelContext) -> Launch:
     wide, is_causal, scale = ctx.dtype.compute, ctx.attrs["is_causal"], ctx.attrs["scale"]
     scale = np.array(query.shape[-1] ** -0.5 if scale is None else scale, wide.numpy)
     zero, one, hidden = (np.array(number, wide.numpy) for number in (0, 1, -np.inf))
-    lowest = np.finfo(wide.numpy).min
+    lowest = np.array(np.finfo(wide.numpy).min)
     fit_keys, fit_values = as_matrices(key, wide), as_matrices(value, wide)
 
     # The query heads that share a key head get a dimension of their own, along which keys repeat.
@@ -52,7 +52,7 @@ def attention(ctx: KernelContext) -> Launch:
             edge = scores[..., first:]
             np.copyto(edge, hidden, where=~np.tri(*edge.shape[-2:], dtype=bool))
         # A row with nothing to attend to gets a finite peak, weights of 0 and a total of 1.
-        np.subtract(scores, np.maximum.reduce(scores, -1, None, None, True, lowest), scores)
+        np.subtract(scores, np.maximum(row_peaks(np.maximum, scores), lowest), scores)
         np.exp(scores, scores)
         np.divide(np.matmul(scores, v), np.maximum(row_sums(scores), one), out, casting="unsafe")
 

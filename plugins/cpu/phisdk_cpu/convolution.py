@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from operator import mul
@@ -15,6 +16,8 @@ from phisdk_cpu.arrays import BLOCK, Array, Shape, block_shape, cuts, quietly
 
 _COLUMNS = 768
 """With fewer windows in a product, BLAS spends its time packing the filters."""
+_CHANNELS = 8
+"""The fewest channels that make a worthwhile inner loop."""
 
 
 def windows(
@@ -98,5 +101,66 @@ def convolution(ctx: KernelContext) -> Launch:
                 target = out[group, :, first : first + together, rows]
                 shift = bias if bias is None else bias[group]
                 multiply(target, patches[:, group, :, rows], weight[group], shift)
+
+    return quietly(run)
+
+
+def is_depthwise_channels_last(ctx: KernelContext) -> bool:
+    images, filters, _ = ctx.inputs
+    one_each = filters.shape[:2] == (images.shape[1], 1) and images.shape[1] >= _CHANNELS
+    return one_each and images.strides[1] == 1 and images.numel > 0
+
+
+def depthwise(ctx: KernelContext) -> Launch:
+    """Each channel has a filter of its own, so vectors run across channels and BLAS cannot help."""
+    (result,), (images, filters, _), wide = ctx.outputs, ctx.inputs, ctx.dtype.compute.numpy
+    channels, height, width = result.shape[1:]
+    windows_of = windows(images, filters.shape[2:], (height, width), ctx.attrs)
+    # Neighbouring windows join the channels in one long vector, where they are one step apart.
+    joined = width if ctx.attrs["stride"][1] == 1 else 1
+
+    def run(out: Array, x: Array, weight: Array, bias: Array) -> None:
+        taps = np.tile(weight[:, 0].transpose(1, 2, 0).astype(wide, "C"), joined)
+        for target, image in zip(out, x, strict=True):
+            patches = windows_of(image).transpose(1, 2, 3, 4, 0)
+            patches = patches.reshape(height, -1, joined, *patches.shape[2:])
+            patches = np.moveaxis(patches, 2, 4).reshape(height, -1, *taps.shape)
+            made = np.einsum("hwijc,ijc->hwc", patches, taps).reshape(height, width, channels)
+            if bias is not None:
+                np.add(made, bias, made)
+            target[...] = made.transpose(2, 0, 1)
+
+    return quietly(run)
+
+
+def makes_many_channels(ctx: KernelContext) -> bool:
+    return ctx.inputs[1].shape[1] >= _CHANNELS and ctx.inputs[0].numel > 0
+
+
+def transposed(ctx: KernelContext) -> Launch:
+    """Each tap's product is added to the image, which is built with its channels last."""
+    (result,), (images, filters, _), groups = ctx.outputs, ctx.inputs, ctx.attrs["groups"]
+    wide, counts, size = ctx.dtype.compute.numpy, images.shape[2:], filters.shape[2:]
+    stride, padding, dilation = (ctx.attrs[name] for name in ("stride", "padding", "dilation"))
+    padded = [n + 2 * border for n, border in zip(result.shape[2:], padding, strict=True)]
+    inside = [slice(border, n - border) for n, border in zip(padded, padding, strict=True)]
+    sides = zip(counts, size, stride, dilation, strict=True)
+    reached = [[slice(i * d, i * d + n * s, s) for i in range(k)] for n, k, s, d in sides]
+    together = max(_COLUMNS // math.prod(counts), 1)
+
+    def run(out: Array, x: Array, weight: Array, bias: Array) -> None:
+        weight = weight.reshape(groups, -1, filters.shape[1], math.prod(size))
+        taps = weight.transpose(3, 0, 1, 2).astype(wide, "C")
+        for first in range(0, len(x), together):
+            part = np.moveaxis(x[first : first + together], 1, -1)
+            rows = part.astype(wide, "C", copy=False).reshape(-1, *taps.shape[1:3]).swapaxes(0, 1)
+            made = np.zeros((len(part), *padded, groups, filters.shape[1]), wide)
+            for tap, cut in zip(taps, itertools.product(*reached), strict=True):
+                target = made[:, *cut]
+                np.add(target, np.matmul(rows, tap).swapaxes(0, 1).reshape(target.shape), target)
+            made = made.reshape(len(part), *padded, -1)
+            if bias is not None:
+                np.add(made, bias, made)
+            out[first : first + together] = np.moveaxis(made[:, *inside], -1, 1)
 
     return quietly(run)

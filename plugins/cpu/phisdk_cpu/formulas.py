@@ -11,6 +11,7 @@ import numpy as np
 
 from phisdk.plugin import DataType, Expr, Formula, KernelContext, Launch, TensorMeta, scalar, shapes
 from phisdk_cpu.arrays import BLOCK, FEW, Array, Shape, block_shape, cut_of, cuts
+from phisdk_cpu.casts import is_plain
 from phisdk_cpu.intrinsics import simplify
 from phisdk_cpu.program import compile_formula
 
@@ -144,6 +145,8 @@ class _Blocks:
 
 
 def _needs_no_memory(node: Expr) -> bool:
+    if node.kind == "cast":
+        return is_plain(node.args[0].dtype, node.dtype, BLOCK)
     return node.kind not in ("index", "where", "pow")
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -27,6 +27,11 @@ _ATANH_OF_ERF = (
     0.102769056, 1.12837927,
 )  # fmt: skip
 """A minimax fit of atanh(erf(x)) / x in x * x, which gives erf a relative error under 3e-7."""
+_LOG_OF_ERFC = (
+    0.154164442477, -0.727370318251, 1.25765936738, -0.819510164489, 0.0129179715377,
+    -0.0438766304366, 0.0485877114416, 0.383971037008, 0.998917703358, -1.26546096809,
+)  # fmt: skip
+"""A least-squares fit of log(erfc(x) / t) + x * x in t = 2 / (2 + x), within 2e-7 up to x = 11."""
 
 
 def simplify(node: Expr) -> Expr:
@@ -36,11 +41,18 @@ def simplify(node: Expr) -> Expr:
     if node.kind == "trunc_divide" and node.dtype.is_float:
         return scalar.trunc(node.args[0] / node.args[1])
     if node.kind == "erf" and node.dtype is DataType.float32:
-        (x,), series = node.args, scalar.const(_ATANH_OF_ERF[0])
-        for coefficient in _ATANH_OF_ERF[1:]:
-            series = series * (x * x) + coefficient
-        return scalar.tanh(series * x)
+        (x,) = node.args
+        return scalar.tanh(_polynomial(_ATANH_OF_ERF, x * x) * x)
+    if node.kind == "erfc" and node.dtype is DataType.float32:
+        x = abs(node.args[0]).to(DataType.float64)
+        t = 2 / (2 + x)
+        tail = (t * scalar.exp(_polynomial(_LOG_OF_ERFC, t) - x * x)).to(node.dtype)
+        return scalar.where(node.args[0] < 0, 2 - tail, tail)
     return node
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    return reduce(lambda total, c: total * x + c, coefficients[1:], scalar.const(coefficients[0]))
 
 
 def _checked(divide: Function) -> Function:

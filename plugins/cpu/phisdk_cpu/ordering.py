@@ -8,6 +8,7 @@ from phisdk.plugin import KernelContext, Kind, Launch
 from phisdk_cpu.arrays import BLOCK, FEW, Array, block_shape, cuts, quietly
 
 _WIDEST = {Kind.FLOAT: np.float64, Kind.COMPLEX: np.complex128}
+_SIDE_BY_SIDE = 256
 
 
 def _by_rows(ctx: KernelContext, run: Launch) -> Launch:
@@ -33,7 +34,18 @@ def scan(ctx: KernelContext) -> Launch:
     def run(out: Array, x: Array) -> None:
         out[...] = ufunc.accumulate(x, -1, total)
 
-    return _by_rows(ctx, run)
+    def by_slices(out: Array, x: Array) -> None:
+        out, x = out.swapaxes(0, dim), x.swapaxes(0, dim)
+        running = np.full_like(x[0], ufunc.identity, total)
+        for target, part in zip(out, x, strict=True):
+            target[...] = ufunc(running, part, running)
+
+    # NumPy has no vector code for a scan, but it has for each step of many that lie side by side.
+    dim, (meta,) = ctx.attrs["dim"], ctx.inputs
+    beside = (
+        meta.ndim > 1 and min(meta.strides[dim], meta.numel // meta.shape[dim]) >= _SIDE_BY_SIDE
+    )
+    return quietly(by_slices) if beside else _by_rows(ctx, run)
 
 
 def _order(x: Array, descending: bool) -> Array:

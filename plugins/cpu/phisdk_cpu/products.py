@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from phisdk.plugin import DataType, Formula, KernelContext, Launch, TensorMeta, scalar
-from phisdk_cpu.arrays import Array, quiet_context
+from phisdk_cpu.arrays import BLOCK, Array, quiet_context
+from phisdk_cpu.casts import caster
 from phisdk_cpu.formulas import evaluator
 
 
@@ -21,26 +22,35 @@ def as_matrices(meta: TensorMeta, dtype: DataType) -> Callable[[Array], Array] |
     """What makes an operand fit for BLAS in `dtype`; None if it already is."""
     if suits_blas(meta) and meta.dtype is dtype:
         return None
-    order = "K" if suits_blas(meta) and not meta.repeats_elements else "C"
+    if suits_blas(meta) and not meta.repeats_elements:
+        return caster(meta.dtype, dtype, meta.numel)
     once = tuple(slice(None) if stride else slice(1) for stride in meta.strides[:-2])
-    return lambda x: x[once].astype(dtype.numpy, order)
+    return lambda x: x[once].astype(dtype.numpy, "C")
 
 
 def matmul(ctx: KernelContext) -> Launch:
-    wide, (result,) = ctx.dtype.compute, ctx.outputs
-    left, right = (as_matrices(meta, wide) for meta in ctx.inputs[:2])
+    wide, (result,), (rows, weights, shift) = ctx.dtype.compute, ctx.outputs, ctx.inputs
+    left, right = as_matrices(rows, wide), as_matrices(weights, wide)
     direct = result.dtype is wide and suits_blas(result)
+    narrow = caster(wide, result.dtype, result.numel)
+    # Weights that must be converted go a panel at a time, so that the copy stays in the cache.
+    columns = weights.shape[-1]
+    width = max(2 * BLOCK * columns // (weights.numel or 1), 4 * result.shape[-2], 64)
+    panels = [slice(start, start + width) for start in range(0, columns, width)]
 
     def run(out: Array, a: Array, b: Array, bias: Array) -> None:
-        product = np.matmul(
-            left(a) if left else a, right(b) if right else b, out if direct else None
-        )
+        a, product = left(a) if left else a, out if direct else np.empty(result.shape, wide.numpy)
+        if right is None:
+            np.matmul(a, b, product)
+        else:
+            for panel in panels:
+                np.matmul(a, right(b[..., panel]), product[..., panel])
         if bias is not None:
             np.add(product, bias, product)
         if not direct:
-            out[...] = product
+            out[...] = narrow(product)
 
-    if direct and not (left or right or ctx.inputs[2]):
+    if direct and not (left or right or shift):
         return lambda out, a, b, bias: quiet_context().run(np.matmul, a, b, out)
     return lambda out, a, b, bias: quiet_context().run(run, out, a, b, bias)
 

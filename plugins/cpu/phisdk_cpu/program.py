@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from phisdk.plugin import DataType, Expr, Formula, Launch, host_number, scalar
-from phisdk_cpu import reducers
+from phisdk_cpu import casts, reducers
 from phisdk_cpu.arrays import Array, Shape, quiet_context
 from phisdk_cpu.intrinsics import function_for
 
@@ -63,7 +63,7 @@ class _Writer:
         self.shapes: dict[Expr, Shape] = {}
         self.temporaries: set[Expr] = set()
 
-        stores = [_before_last_cast(root) for root in formula.outputs]
+        stores = [self._stored(root) for root in formula.outputs]
         if len(stores) > 1:  # Storing one output may overwrite an input that is another.
             stores = [Expr("cast", s.dtype, (s,)) if s.kind == "input" else s for s in stores]
         nodes = scalar.walk(stores)
@@ -79,6 +79,13 @@ class _Writer:
                 self._write(node)
         self.lines += [f"out{i}[...] = {self.names[node]}" for i, node in self.pending.items()]
         self.lines.append("return out0")
+
+    def _stored(self, root: Expr) -> Expr:
+        """What to assign to an output, given that assigning casts."""
+        count = math.prod(self.formula.shape)
+        if root.kind == "cast" and casts.is_plain(root.args[0].dtype, root.dtype, count):
+            return root.args[0]
+        return root
 
     def _shape(self, node: Expr) -> Shape:
         if node.kind == "input":
@@ -155,10 +162,7 @@ class _Writer:
             shape = self.shapes[node]
             return lambda: np.arange(math.prod(shape)).reshape(shape)
         if node.kind == "cast":
-            dtype = node.dtype.numpy
-            if _drops_imaginary(node):
-                return lambda x: x.real.astype(dtype)
-            return lambda x: x.astype(dtype)
+            return casts.caster(node.args[0].dtype, node.dtype, math.prod(self.shapes[node]))
         if node.kind in scalar.REDUCTIONS:
             shape = self._spanning(node.args[0])
             reduce = reducers.reducer(node.kind, node.dtype, shape, self.axes)
@@ -166,16 +170,6 @@ class _Writer:
                 return reduce
             return lambda x: reduce(np.broadcast_to(x, shape))
         return None
-
-
-def _drops_imaginary(cast: Expr) -> bool:
-    real = not cast.dtype.is_complex and cast.dtype is not DataType.bool
-    return real and cast.args[0].dtype.is_complex
-
-
-def _before_last_cast(root: Expr) -> Expr:
-    """Storing casts by itself."""
-    return root.args[0] if root.kind == "cast" and not _drops_imaginary(root) else root
 
 
 def _number(given: DataType, dtype: DataType) -> Callable[[Any], Array]:

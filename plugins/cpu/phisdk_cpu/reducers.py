@@ -52,8 +52,10 @@ def reducer(kind: str, dtype: DataType, shape: Shape, axes: Shape) -> Reducer:
             steps.append(partial(_outer, plain(axis), plain(axis - 1), ufunc, axis))
         elif dots:
             steps.append(row_sums)
+        elif _has_short_rows(shape):
+            steps.append(partial(_columns, ufunc))
         else:
-            steps.append(partial(_columns, ufunc) if _has_short_rows(shape) else plain(-1))
+            steps.append(partial(row_peaks, ufunc) if kind in ("amax", "amin") else plain(-1))
     return steps[0] if len(steps) == 1 else partial(_in_turn, steps)
 
 
@@ -81,6 +83,14 @@ def _outer(whole: Reducer, runs: Reducer, ufunc: np.ufunc, axis: int, x: Array) 
     folded = runs(x[..., left:, *after].reshape(*lead, _RUN, count, *trail))
     total = _outer(whole, runs, ufunc, axis, folded.reshape(*lead, count, *trail))
     return ufunc(total, whole(x[..., :left, *after]), out=total) if left else total
+
+
+def row_peaks(ufunc: np.ufunc, x: Array) -> Array:
+    """`reduceat` pays less for each row than `reduce` does."""
+    if x.size <= FEW or not x.flags.c_contiguous:
+        return ufunc.reduce(x, -1, None, None, True)
+    starts = np.arange(0, x.size, x.shape[-1])
+    return ufunc.reduceat(x.reshape(-1), starts).reshape(*x.shape[:-1], 1)
 
 
 def row_sums(x: Array, y: Array = None) -> Array:

@@ -1,4 +1,4 @@
-"""What the ranks of the process-group tests run: `python ranks.py SCENARIO PLACE RANKS FOLDER`.
+"""What the ranks of the process-group tests run: `python ranks.py SCENARIOS PLACE RANKS FOLDER`.
 
 The ranks are forked from one process, which spares each the import of torch.
 """
@@ -14,6 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import phisdk
@@ -157,18 +160,57 @@ def step(model, optimizer, inputs):
     optimizer.step()
 
 
-def training(device, rank, size):
-    torch.manual_seed(rank)
-    model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 2))
-    parallel = DistributedDataParallel(model.to(device))
-    torch.manual_seed(0)
-    alone = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 2))
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 2))
+
+
+def train_both(parallel, alone, device, rank, size):
     optimizers = [torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (parallel, alone)]
-    for batch in torch.randn(4, 16, 5):
+    for batch in torch.randn(4, 16, 5, generator=torch.Generator().manual_seed(0)):
         step(parallel, optimizers[0], batch[rank::size].to(device))
         step(alone, optimizers[1], batch)
+
+
+def training(device, rank, size):
+    for options in ({}, {"gradient_as_bucket_view": True, "find_unused_parameters": True}):
+        model, alone = network(rank).to(device), network(0)
+        train_both(DistributedDataParallel(model, **options), alone, device, rank, size)
+        for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+            same(ours, theirs)
+
+
+def sharded(device, rank, size):
+    mesh = init_device_mesh("phi", (size,))
+    model, alone = network(0).to(device), network(0)
+    for part in (model[0], model):
+        fully_shard(part, mesh=mesh)
+    train_both(model, alone, device, rank, size)
     for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
-        same(ours, theirs)
+        same(ours.full_tensor(), theirs)
+
+
+def tensor_parallel(device, rank, size):
+    mesh, inputs = init_device_mesh("phi", (size,)), values(0, 3, 5)
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2))
+    expected = model(inputs)
+    (gradient,) = torch.autograd.grad(expected.sum(), model[0].weight)
+    output = parallelize_module(model.to(device), mesh, plan)(inputs.to(device))
+    output.sum().backward()
+    same(output, expected)
+    same(model[0].weight.grad.full_tensor(), gradient)
+
+
+def shared_batch_norm(device, rank, size):
+    ours, theirs = nn.SyncBatchNorm(3).to(device), nn.BatchNorm1d(3)
+    whole = values(0, 3 * size, 3).requires_grad_()
+    part = whole.detach()[rank::size].to(device).requires_grad_()
+    for norm, inputs in ((ours, part), (theirs, whole)):
+        norm(inputs).exp().sum().backward()
+    same(part.grad, whole.grad[rank::size])
+    same(ours.running_var, theirs.running_var)
 
 
 def lose_a_rank(device, rank, size):
@@ -185,21 +227,22 @@ def lose_a_rank(device, rank, size):
     assert inputs.sum().item() == 20
 
 
-def run_rank(scenario, place, rank, size, folder):
+def run_rank(scenarios, place, rank, size, folder):
     device = phisdk.torch.device(place)
     address = (Path(folder) / "store").as_uri()
     dist.init_process_group("phi", address, timedelta(seconds=60), size, rank)
-    globals()[scenario](device, rank, size)
+    for name in scenarios.split():
+        globals()[name](device, rank, size)
 
 
-def main(scenario, place, size, folder):
+def main(scenarios, place, size, folder):
     torch.optim.SGD(nn.Linear(1, 1).parameters())  # Its slow imports happen once, here.
     children = []
     for rank in range(int(size)):
         if not (child := os.fork()):
             signal.alarm(240)
             try:
-                run_rank(scenario, place, rank, int(size), folder)
+                run_rank(scenarios, place, rank, int(size), folder)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)

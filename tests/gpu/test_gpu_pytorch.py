@@ -49,7 +49,15 @@ def check(device, steps, compiled=False):
 def test_training_uses_the_written_kernels(place):
     with phisdk.trace() as trace:
         check(phisdk.torch.device(place), steps=2)
-    assert {"attention_backward", "norm_backward", "adamw_"} <= set(trace.launches)
+    assert {"log_softmax_backward", "norm_backward", "adamw_"} <= set(trace.launches)
+
+
+@pytest.mark.slow
+def test_compiled_training_uses_flash_attention(place):
+    torch.compiler.reset()
+    with phisdk.trace() as trace:
+        check(phisdk.torch.device(place), steps=2, compiled=True)
+    assert {"attention_backward", "scaled_dot_product_attention"} <= set(trace.launches)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,11 @@ def _require_libraries() -> None:
         raise errors.UnavailableError(
             f"it needs {' and '.join(missing)}: pip install 'phisdk[gpu]'"
         )
+
+
+def _describe(place: Place, dtype: Any, shape: Any, strides: Any) -> tuple[int, TensorMeta]:
+    meta = TensorMeta(place, DataType(dtype), tuple(shape), strides)
+    return meta.span * meta.dtype.itemsize, meta
 
 
 class TritonDevice(ArrayDevice):
@@ -49,6 +54,8 @@ class TritonDevice(ArrayDevice):
             dtype: torch.empty(0, dtype=getattr(torch, dtype.name), device=self.torch_device)
             for dtype in DataType
         }
+        # A compiled model adopts each of its weights on every call.
+        self._describe = lru_cache(4096)(partial(_describe, Place(self.backend, index)))
 
     def alloc(self, nbytes: int) -> Any:
         return self._blank[DataType.uint8].new_empty(nbytes).untyped_storage()
@@ -88,13 +95,11 @@ class TritonDevice(ArrayDevice):
         plain = tensor.layout is self.torch.strided and not (tensor.is_conj() or tensor.is_neg())
         if tensor.device != self.torch_device or not plain:
             return None
-        dtype = DataType(tensor.dtype)
-        place = Place(self.backend, self.index)
-        meta = TensorMeta(place, dtype, tuple(tensor.shape), tensor.stride())
+        nbytes, meta = self._describe(tensor.dtype, tensor.shape, tensor.stride())
         handle = tensor.untyped_storage()
-        if start := tensor.storage_offset() * dtype.itemsize:
-            handle = handle[start:]
-        return handle, meta.span * dtype.itemsize, meta
+        if start := tensor.storage_offset():
+            handle = handle[start * meta.dtype.itemsize :]
+        return handle, nbytes, meta
 
     def is_out_of_memory(self, error: Exception) -> bool:
         # torch's host allocator raises a plain RuntimeError.

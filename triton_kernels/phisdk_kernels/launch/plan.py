@@ -90,7 +90,7 @@ class _Writer:
         self.globals: dict[str, Any] = {
             "address": _address,
             "device": self.machine.device,
-            "empty": torch.empty,
+            "empty": _poisoned if self.machine.interpreted else torch.empty,
             "unaligned": unaligned and functools.cache(unaligned),
             "variants": _Variants(self.machine, self.calls, list(self.buffers)),
         }
@@ -197,6 +197,13 @@ def _address(tensor: Any, dtype: torch.dtype, device: torch.device) -> int:
             f"expected a {dtype} tensor on {device}, not a {tensor.dtype} one on {tensor.device}"
         )
     return tensor.data_ptr()
+
+
+def _poisoned(numel: int, **options: Any) -> torch.Tensor:
+    """Fresh host memory is mostly zeros, which would hide a read of unwritten scratch."""
+    scratch = torch.empty(numel, **options)
+    scratch.view(torch.uint8).fill_(255)
+    return scratch
 
 
 def _driver_of(machine: Machine) -> Any:

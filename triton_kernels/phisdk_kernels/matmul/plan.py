@@ -40,7 +40,7 @@ def plan_matmul(
     _validate(out, a, b, activation)
     ending = Ending(out, bias, activation, epilogue)
     product = _Product(ending, a, b, out.shape)
-    problem = product.problem(tf32 and a.dtype == torch.float32)
+    problem = product.problem(tf32 and a.dtype == torch.float32, fused=epilogue is not None)
     choice = choose(machine, problem, settings)
     parameters = (ending.out, *product.buffers, ending.bias, *ending.operands)
 
@@ -124,7 +124,7 @@ class _Product:
         )
         self.ending.specs = dict(zip(self.ending.specs, merged, strict=True))
 
-    def problem(self, tf32: bool) -> MatmulProblem:
+    def problem(self, tf32: bool, fused: bool) -> MatmulProblem:
         a, b = self.a, self.b
         return MatmulProblem(
             math.prod(a.shape[:-2]),
@@ -136,6 +136,7 @@ class _Product:
             b_transposed=b.strides[-2] == 1 != b.strides[-1],
             aligned=_allows_wide_loads(a) and _allows_wide_loads(b),
             tf32=tf32,
+            fused=fused,
         )
 
     def _rows(self, problem: MatmulProblem) -> int:

@@ -12,6 +12,8 @@ MOST_SPLITS = 16
 # Building two descriptors costs the host a few microseconds, which a product this large hides.
 _PERSISTENT_FLOPS = 2**33
 _VENDOR_FLOPS = 2**32
+# A larger accumulator leaves an epilogue too few registers.
+_LARGEST_FUSED_TILE = 128 * 128
 
 
 class Tiling(NamedTuple):
@@ -98,6 +100,7 @@ class MatmulProblem:
     b_transposed: bool = True  # as a linear layer's weight is
     aligned: bool = True  # both operands allow 128-bit loads
     tf32: bool = False
+    fused: bool = False  # it ends with an epilogue
 
     ROUNDED: ClassVar = ("batch", "m", "n", "k")
 
@@ -107,6 +110,8 @@ class MatmulProblem:
 
     def _weighted(self, machine: Machine) -> dict[Tiling, float]:
         tilings = dot_tilings(machine, self.dtype, self.tf32, self.aligned)
+        if self.fused:
+            return {t: share for t, share in tilings.items() if t.m * t.n <= _LARGEST_FUSED_TILE}
         bulk = machine.is_hopper and self.aligned and self.batch == 1 and self.dtype.itemsize == 2
         return tilings | _PERSISTENT if bulk and self.flops >= _PERSISTENT_FLOPS else tilings
 

@@ -167,6 +167,8 @@ class Program:
     """Holds the inputs that a caller does not pass."""
     draws: Sequence[tuple[Generator, int]] = ()
     """The random streams that a run draws from, and how much."""
+    spent: frozenset[str] = frozenset()
+    """The inputs that nothing needs afterwards, whose memory is freed at their last use."""
 
     def with_nodes(self, nodes: Iterable[Node]) -> Program:
         return replace(self, nodes=list(nodes))
@@ -220,7 +222,7 @@ class Names:
 
     def call(self, node: Node) -> str:
         ctx = node.ctx
-        hidden = (*ctx.op.resolved, "body", "formula", "launch")
+        hidden = (*ctx.op.resolved, "body", "formula", "shapes", "place", "launch", "observed")
         shown = [self.of(x) for x in node.inputs if x is not None]
         shown += [
             f"{name}={value}"

@@ -97,10 +97,12 @@ def _claimed(
     touches = Counter(x.buffer for node in program.nodes for x in (*node.reads, *node.outputs))
     touches.update(program.returned())
     weights = {program.inputs[name].buffer for name in program.weights}
+    lasting = {x.buffer for name, x in program.inputs.items() if name not in program.spent}
     nodes, changed = [], False
     for stage in sorted(stages):
         members, is_claimed = stages[stage], stage % 2
-        region = is_claimed and _compiled(_region(members, touches, weights), place, compiler, mode)
+        offered = _region(members, touches, weights, lasting) if is_claimed else None
+        region = offered and _compiled(offered, place, compiler, mode)
         nodes += [region] if region else members
         changed |= bool(region)
     return program.with_nodes(nodes) if changed else program
@@ -123,7 +125,9 @@ def _stages(nodes: Sequence[Node], takes: Claim) -> dict[int, list[Node]]:
     return stages
 
 
-def _region(nodes: list[Node], touches: Counter[Buffer], weights: set[Buffer]) -> Program:
+def _region(
+    nodes: list[Node], touches: Counter[Buffer], weights: set[Buffer], lasting: set[Buffer]
+) -> Program:
     """One input for each buffer from outside, those that it writes to first."""
     made = {value.buffer: value for node in nodes for value in node.made}
     views: defaultdict[Buffer, list[Value]] = defaultdict(list)
@@ -135,7 +139,9 @@ def _region(nodes: list[Node], touches: Counter[Buffer], weights: set[Buffer]) -
     inputs = {f"x{at}": _covering(views[buffer]) for at, buffer in enumerate(outside)}
     outputs = [value for x, value in made.items() if touches[x] > len(views[x])]
     kept = frozenset(name for name, value in inputs.items() if value.buffer in weights)
-    return Program(inputs, nodes, outputs, kept)
+    last = {x for x in outside if touches[x] == len(views[x]) and x not in lasting}
+    spent = frozenset(name for name, value in inputs.items() if value.buffer in last)
+    return Program(inputs, nodes, outputs, kept, spent=spent)
 
 
 def _covering(views: list[Value]) -> Value:

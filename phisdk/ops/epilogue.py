@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from phisdk.core.dtype import DataType
 from phisdk.core.shapes import broadcast_strides
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.context import KernelContext
@@ -50,7 +51,19 @@ def fused_matmul(
     require_body(body, 1 + len(operands))
     for meta in operands:
         broadcast_strides(meta.shape, meta.strides, out.shape)
-    return Result(out.shape, require_kind(out.dtype, FLOAT))
+    _check_body(body, require_kind(out.dtype, FLOAT), operands)
+    return Result(out.shape, out.dtype)
+
+
+def _check_body(body: Any, dtype: DataType, operands: Inputs) -> None:
+    terms = [
+        Expr("input", dtype.compute, (), 0),
+        *(s.load(i, x) for i, x in enumerate(operands, 1)),
+    ]
+    result = body(*terms)
+    require(isinstance(result, Expr) and not result.weak, "the body must return one expression")
+    kinds = {node.kind for node in s.walk([result])}
+    require(kinds.isdisjoint({*s.REDUCTIONS, "index", "size"}), "the body must be elementwise")
 
 
 @fused_matmul.op.decomposed

@@ -41,4 +41,4 @@ def backend(
 
 def _compile(memory: Memory, is_forward: bool, module: torch.fx.GraphModule, _: Any) -> Any:
     weights = _private.static_inputs() if is_forward else ()
-    return _private.boxed(CompiledGraph(module, weights, memory).run)
+    return _private.boxed(CompiledGraph(module, weights, memory, spends=not is_forward).run)

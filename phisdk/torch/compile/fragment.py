@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from phisdk.torch.compile.pieces import Run
 class Fragment:
     """Runs with equal `key`s do the same to their inputs, so they can share one fragment."""
 
-    def __init__(self, run: Run, weights: Container[Node], memory: Memory) -> None:
+    def __init__(self, run: Run, weights: Container[Node], memory: Memory, spends: bool) -> None:
         positions = {node: at for at, node in enumerate([*run.inputs, *run.nodes])}
 
         def call(node: Node) -> Call:
@@ -35,7 +36,7 @@ class Fragment:
         self._weights = [node in weights for node in run.inputs]
         self._results = [positions[node] for node in run.outputs]
         self._devices = [node.meta["val"].device for node in run.outputs]
-        self._memory = memory
+        self._memory, self._spends = memory, spends
         self._executables: Recent[Executable] = Recent()
         self.key = repr((self._calls, self._weights, self._results))
 
@@ -56,4 +57,5 @@ class Fragment:
             else (name, x, False)
             for name, x, weight in zip(self._names, values, self._weights, strict=True)
         ]
-        return Executable(lower(self._calls, self._sources, inputs, self._results, self._memory))
+        program = lower(self._calls, self._sources, inputs, self._results, self._memory)
+        return Executable(replace(program, spent=frozenset(self._names if self._spends else ())))

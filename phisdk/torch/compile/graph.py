@@ -31,8 +31,10 @@ class _Step(NamedTuple):
 
 class CompiledGraph:
     def __init__(
-        self, module: torch.fx.GraphModule, weights: Iterable[int], memory: Memory
+        self, module: torch.fx.GraphModule, weights: Iterable[int], memory: Memory, *, spends: bool
     ) -> None:
+        """A graph that `spends` its inputs, as a backward pass does, is their last reader."""
+        self._spends = spends
         graph = _tidied(module.graph)
         self._memory, self._cutter = memory, Cutter(graph, memory)
         self._inputs = graph.find_nodes(op="placeholder")
@@ -105,7 +107,7 @@ class CompiledGraph:
     def _fragment(self, piece: Run | Node) -> Fragment | None:
         if isinstance(piece, Node):
             return None
-        fragment = Fragment(piece, self._weights, self._memory)
+        fragment = Fragment(piece, self._weights, self._memory, self._spends)
         return self._fragments.setdefault(fragment.key, fragment)
 
 

@@ -34,6 +34,9 @@ def command_list(ctx: KernelContext, program: Program) -> Launch | None:
     if ctx.attrs["observed"] or len(nodes) < 2:
         return None
     workspace = plan_workspace(program)
+    # A list holds its inputs to the end, where a backward pass frees them as it goes.
+    if sum(program.inputs[name].meta.nbytes for name in program.spent) > workspace.nbytes:
+        return None
     views: dict[tuple[int, TensorMeta, int], int] = {}
     numbers: list[Any] = []
 

@@ -266,6 +266,21 @@ def test_an_input_is_read_before_it_is_overwritten(size):
         assert_matches(ours, (getattr(F, name, None) or getattr(torch, name))(x, *args))
 
 
+@pytest.mark.parametrize("ends", [(1, 1), (2, 3), (300, 5000)])
+def test_the_highest_rank_works(ends):
+    shape = (ends[0], *(1,) * 62, ends[1])
+    x = ops.add(ops.ones(shape), 1)
+    assert x.shape == shape
+    assert ops.sum(x.transpose(0, 63).astype("float64")).item() == 2 * x.numel
+    np.testing.assert_array_equal(ops.sum(x, 0).reshape(-1).numpy(), 2 * ends[0])
+    np.testing.assert_allclose(ops.softmax(x).reshape(-1).numpy(), 1 / ends[1], rtol=1e-6)
+
+
+def test_lgamma_at_its_poles():
+    x = torch.tensor([-math.inf, -3, 0, math.inf, math.nan, 2.5])
+    assert_matches(ops.lgamma(to_phisdk(x, "cpu")), x.lgamma())
+
+
 def test_random_numbers_do_not_depend_on_blocks():
     whole = ops.random_uniform((3, 70_001), 7, 0, 0.0, 1.0, "float32").numpy().ravel()
     for offset in (0, 69_990, 209_000):

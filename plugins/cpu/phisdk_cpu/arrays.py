@@ -45,12 +45,16 @@ def block_shape(shape: Shape, budget: int, least: Sequence[int] = ()) -> Shape:
     return tuple(block)
 
 
-def cuts(shape: Shape, block: Shape) -> Iterator[Cut]:
-    pieces = [
+def pieces(shape: Shape, block: Shape) -> list[list[slice]]:
+    """Along each dimension, the slice of each block."""
+    return [
         [slice(start, min(start + step, size)) for start in range(0, size, step)]
         for size, step in zip(shape, block, strict=True)
     ]
-    return itertools.product(*pieces)
+
+
+def cuts(shape: Shape, block: Shape) -> Iterator[Cut]:
+    return itertools.product(*pieces(shape, block))
 
 
 def cut_of(shape: Shape, cut: Cut) -> Cut:

@@ -50,7 +50,7 @@ def attention(ctx: KernelContext) -> Launch:
             np.add(scores, mask, scores)
         if is_causal:
             edge = scores[..., first:]
-            np.copyto(edge, hidden, where=~np.tri(*edge.shape[-2:], dtype=bool))
+            np.copyto(edge, hidden, where=~np.tri(*edge.shape[-2:], dtype=np.bool))
         # A row with nothing to attend to gets a finite peak, weights of 0 and a total of 1.
         np.subtract(scores, np.maximum(row_peaks(np.maximum, scores), lowest), scores)
         np.exp(scores, scores)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import product, repeat
 from typing import Any
 
 import numpy as np
 
 from phisdk.plugin import DataType, Expr, Formula, KernelContext, Launch, TensorMeta, scalar, shapes
-from phisdk_cpu.arrays import BLOCK, FEW, Array, Shape, block_shape, cut_of, cuts
+from phisdk_cpu.arrays import BLOCK, FEW, Array, Shape, block_shape, pieces
 from phisdk_cpu.casts import is_plain
 from phisdk_cpu.intrinsics import simplify
 from phisdk_cpu.program import compile_formula
@@ -42,7 +45,8 @@ def evaluator(formula: Formula, outputs: Sequence[TensorMeta], inputs: Sequence[
 
     formula = Formula(shape, axes, scalar.rewrite(formula.outputs, settle))
     rows_last = axes in ((), (len(shape) - 1,))
-    if math.prod(shape) > (BLOCK if rows_last else FEW):
+    # Merging dimensions also leaves room under NumPy's limit on them for the reducers to add some.
+    if math.prod(shape) > (1 if len(shape) > 32 else BLOCK if rows_last else FEW):
         return _Blocks(formula, outputs, inputs).launch
     given = [meta and (meta.dtype if meta.is_number else meta.shape) for meta in inputs]
     kept = [meta.shape if meta.ndim == len(shape) else formula.row_shape for meta in outputs]
@@ -80,14 +84,18 @@ class _Blocks:
         self.axes = tuple(dim for dim, stride in enumerate(merged.pop()) if not stride)
         self.strides = dict(zip(strides, merged, strict=False))
         self.counters = dict(zip(counters, merged[len(strides) :], strict=True))
-        self.views = {
-            at: _viewer(formula, metas[at], strides[at], order, self._own(at, self.shape))
-            for at in strides
-            if metas[at].ndim or at < self.count
-        }
         self.roots = scalar.rewrite(formula.outputs, self._count_from_block)
         steps = [node for node in nodes if node.args or node in counters]
-        self.block = self._block(steps)
+        self.pieces = pieces(self.shape, self._block(steps))
+        self.sizes = [[part.stop - part.start for part in parts] for parts in self.pieces]
+        self.views = {
+            at: (
+                _viewer(formula, metas[at], walk, order, self._own(at, self.shape)),
+                self._pieces(at),
+            )
+            for at, walk in strides.items()
+            if metas[at].ndim or at < self.count
+        }
         self.program = cache(self._program)
 
     def _own(self, at: int, block: Shape) -> Shape:
@@ -131,17 +139,21 @@ class _Blocks:
         firsts = [DataType.int64] * len(self.counters)
         return compile_formula(Formula(block, self.axes, self.roots), outputs, inputs + firsts)
 
+    def _pieces(self, at: int) -> list[list[slice]]:
+        """Along each dimension, the operand's slice for each block."""
+        pairs = zip(self.pieces, self.strides[at], strict=True)
+        return [parts if stride else [slice(None)] * len(parts) for parts, stride in pairs]
+
     def launch(self, *data: Any) -> None:
-        values = list(data)
-        views = [(at, view(data[at])) for at, view in self.views.items()]
-        for cut in cuts(self.shape, self.block):
-            for at, array in views:
-                values[at] = array[cut if array.shape == self.shape else cut_of(array.shape, cut)]
-            firsts = [
-                sum(part.start * stride for part, stride in zip(cut, strides, strict=True))
-                for strides in self.counters.values()
-            ]
-            self.program(tuple([part.stop - part.start for part in cut]))(*values, *firsts)
+        # An iterator for each argument keeps the loop over blocks out of Python.
+        arguments: list[Iterable[Any]] = [repeat(value) for value in data]
+        for at, (view, parts) in self.views.items():
+            arguments[at] = map(view(data[at]).__getitem__, product(*parts))
+        for strides in self.counters.values():
+            pairs = zip(self.pieces, strides, strict=True)
+            firsts = ([part.start * stride for part in parts] for parts, stride in pairs)
+            arguments.append(map(sum, product(*firsts)))
+        deque(map(operator.call, map(self.program, product(*self.sizes)), *arguments), maxlen=0)
 
 
 def _needs_no_memory(node: Expr) -> bool:

@@ -93,7 +93,10 @@ def scatter_(ctx: KernelContext) -> Launch:
             view, at = _elements(x, dim, index)
             if not isinstance(at, tuple):
                 at, source = at.ravel(), source.ravel()
-            (np.add.at if accumulate else np.ndarray.__setitem__)(view, at, source)
+            if accumulate:
+                np.add.at(view, at, source)
+            else:
+                view[at] = source
 
     def run(x: Array, index: Array, source: Array) -> None:
         index = index[line] if line else index

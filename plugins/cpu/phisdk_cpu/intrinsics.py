@@ -11,7 +11,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from phisdk.plugin import DataType, Expr, errors, scalar
+from phisdk.plugin import DataType, Expr, errors, scalar, shapes
 from phisdk_cpu.arrays import FEW, Array, Shape
 
 Function = Callable[..., Array]
@@ -21,7 +21,6 @@ _NUMPY_NAMES = {
     "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "round": "rint",
     "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift",
 }  # fmt: skip
-_SCIPY_NAMES = {"erf": "erf", "erfc": "erfc", "lgamma": "gammaln"}
 _ATANH_OF_ERF = (
     1.41852228e-07, -5.6684758e-06, 8.76373292e-05, -6.19784666e-04, -1.91830792e-04,
     0.102769056, 1.12837927,
@@ -131,20 +130,22 @@ def _bounded(kind: str, dtype: DataType, swapped: bool) -> Function:
     return bounded
 
 
-def function_for(node: Expr, shapes: Sequence[Shape]) -> Function:
-    """The function for `node`, whose arguments have `shapes`."""
-    kind, dtype, shape = node.kind, node.dtype, np.broadcast_shapes(*shapes)
+def function_for(node: Expr, given: Sequence[Shape]) -> Function:
+    """The function for `node`, whose arguments have the `given` shapes."""
+    kind, dtype, shape = node.kind, node.dtype, shapes.broadcast_shapes(*given)
     many = math.prod(shape) > FEW
     if dtype.is_integer and kind in _INTEGER:
         return _INTEGER[kind]
     if kind == "where":
         return partial(_where_by_bits, shape) if many and dtype.itemsize <= 8 else _where
-    if kind == "pow" and dtype.is_float and shapes[1] == ():
+    if kind == "pow" and dtype.is_float and given[1] == ():
         return _power_of_number
-    if kind in ("maximum", "minimum") and dtype.is_float and many and () in shapes:
-        return _bounded(kind, dtype, shapes[0] == ())
-    if kind in _SCIPY_NAMES:
+    if kind in ("maximum", "minimum") and dtype.is_float and many and () in given:
+        return _bounded(kind, dtype, given[0] == ())
+    if kind in ("erf", "erfc", "lgamma"):
         import scipy.special  # Slow to import, and seldom needed.
 
-        return getattr(scipy.special, _SCIPY_NAMES[kind])
+        if kind == "lgamma":  # SciPy gives -inf for -inf, where C gives +inf as at every pole.
+            return lambda x, out=None: scipy.special.gammaln(np.where(x == -np.inf, -x, x), out)
+        return getattr(scipy.special, kind)
     return getattr(np, _NUMPY_NAMES.get(kind, kind))

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from phisdk.plugin import Formula, KernelContext, Launch, scalar
-from phisdk_cpu.arrays import Array
+from phisdk.plugin import Formula, KernelContext, Launch, TensorMeta, scalar
+from phisdk_cpu.arrays import Array, quietly
 from phisdk_cpu.formulas import evaluator
 
 
 def batch_norm_inference(ctx: KernelContext) -> Launch:
-    images, *parameters = ctx.inputs
-    ones = (1,) * (images.ndim - 2)
-    metas = [images, *(m and m.view(m.shape + ones, m.strides + ones) for m in parameters)]
-    x, mean, var, weight, bias = (m and scalar.load(slot, m) for slot, m in enumerate(metas))
-    scale = scalar.rsqrt(var + ctx.attrs["eps"])
-    scale = scale if weight is None else scale * weight
-    shift = (0 if bias is None else bias) - mean * scale
+    images, wide, eps = ctx.inputs[0], ctx.dtype.compute, ctx.attrs["eps"]
+    column = TensorMeta(images.place, wide, (images.shape[1], *(1,) * (images.ndim - 2)))
+    metas = [images, column, column]
+    x, scale, shift = (scalar.load(slot, meta) for slot, meta in enumerate(metas))
     formula = Formula(images.shape, (), ((x * scale + shift).to(ctx.dtype),))
-    launch, column = evaluator(formula, ctx.outputs, metas), (..., *[None] * len(ones))
+    multiply_add = evaluator(formula, ctx.outputs, metas)
 
-    def run(out: Array, x: Array, *parameters: Array) -> None:
-        launch(out, x, *[p if p is None else p[column] for p in parameters])
+    def run(out: Array, x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> None:
+        scale = (1 if weight is None else weight) / (var.astype(wide.numpy) + eps) ** 0.5
+        shift = (0 if bias is None else bias) - mean * scale
+        multiply_add(out, x, scale.reshape(column.shape), shift.reshape(column.shape))
 
-    return run
+    return quietly(run)

@@ -16,7 +16,7 @@ class _Side(NamedTuple):
 
     axis: int
     length: int
-    count: int
+    windows: int
     size: int
     stride: int
     padding: int
@@ -27,7 +27,7 @@ class _Side(NamedTuple):
         taps, after = [], (slice(None),) * (-self.axis - 1)
         for offset in range(-self.padding, self.size * self.dilation - self.padding, self.dilation):
             first = max(-(offset // self.stride), 0)
-            end = min((self.length - 1 - offset) // self.stride + 1, self.count)
+            end = min((self.length - 1 - offset) // self.stride + 1, self.windows)
             if first < end:
                 inside = slice(
                     first * self.stride + offset, (end - 1) * self.stride + offset + 1, self.stride
@@ -37,7 +37,7 @@ class _Side(NamedTuple):
 
     def areas(self, with_padding: bool) -> Array:
         starts, border = (
-            np.arange(self.count) * self.stride - self.padding,
+            np.arange(self.windows) * self.stride - self.padding,
             self.padding * with_padding,
         )
         return np.minimum(starts + self.size, self.length + border) - np.maximum(starts, -border)
@@ -56,7 +56,7 @@ def _sides(ctx: KernelContext) -> list[_Side]:
 
 def _pool(ctx: KernelContext, ufunc: np.ufunc, identity: float, divisor: Array = None) -> Launch:
     sides, images, wide = _sides(ctx), ctx.inputs[0], ctx.dtype.compute.numpy
-    passes = [(side.axis, side.count, side.taps()) for side in sides]
+    passes = [(side.axis, side.windows, side.taps()) for side in sides]
     lead = images.shape[: -len(sides)]
     whole = [size if stride == 1 else 1 for size, stride in zip(lead, images.strides, strict=False)]
     block = block_shape(lead, 2 * BLOCK * math.prod(lead) // images.numel, whole)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from phisdk.plugin import DataType, Expr, Formula, Launch, host_number, scalar
+from phisdk.plugin import DataType, Expr, Formula, Launch, host_number, scalar, shapes
 from phisdk_cpu import casts, reducers
 from phisdk_cpu.arrays import Array, Shape, quiet_context
 from phisdk_cpu.intrinsics import function_for
@@ -95,13 +95,13 @@ class _Writer:
         if node.kind in scalar.REDUCTIONS:
             shape = self._spanning(node.args[0])
             return tuple(1 if d in self.axes else n for d, n in enumerate(shape, -len(shape)))
-        return np.broadcast_shapes(*(self.shapes[arg] for arg in node.args))
+        return shapes.broadcast_shapes(*(self.shapes[arg] for arg in node.args))
 
     def _spanning(self, node: Expr) -> Shape:
         """The shape of `node` once it is broadcast along the reduced axes."""
         whole = self.formula.shape
         along = [whole[d] if d in self.axes else 1 for d in range(min(self.axes, default=0), 0)]
-        return np.broadcast_shapes(self.shapes[node], along)
+        return shapes.broadcast_shapes(self.shapes[node], along)
 
     def _arguments(self, node: Expr) -> tuple[Expr, ...]:
         """A sum takes the factors of a product that nothing else reads."""

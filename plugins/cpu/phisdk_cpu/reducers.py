@@ -39,7 +39,7 @@ def reducer(kind: str, dtype: DataType, shape: Shape, axes: Shape) -> Reducer:
 
     def plain(axis: int | Shape) -> Reducer:
         # With `initial`, NumPy does not copy the first of every row apart.
-        return lambda x: ufunc.reduce(x, axis, dtype.numpy, None, True, initial)
+        return lambda x: ufunc.reduce(x, axis, dtype.numpy, keepdims=True, initial=initial)
 
     dots = kind == "sum" and takes_factors(dtype, shape, axes)
     if not dots and math.prod(shape[axis] for axis in axes) <= _RUN and math.prod(shape) <= FEW:
@@ -88,7 +88,7 @@ def _outer(whole: Reducer, runs: Reducer, ufunc: np.ufunc, axis: int, x: Array) 
 def row_peaks(ufunc: np.ufunc, x: Array) -> Array:
     """`reduceat` pays less for each row than `reduce` does."""
     if x.size <= FEW or not x.flags.c_contiguous:
-        return ufunc.reduce(x, -1, None, None, True)
+        return ufunc.reduce(x, -1, keepdims=True)
     starts = np.arange(0, x.size, x.shape[-1])
     return ufunc.reduceat(x.reshape(-1), starts).reshape(*x.shape[:-1], 1)
 

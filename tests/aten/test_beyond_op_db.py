@@ -169,3 +169,9 @@ def test_a_number_overflows_where_it_does_on_the_cpu(store, dtype, value):
             assert "overflow" in str(error)
 
     assert outcome(phisdk.torch.device("sim")) == outcome("cpu")
+
+
+def test_integer_arange_from_whole_floats():
+    assert_matches(
+        lambda x: torch.arange(7.0, -3, -2.0, dtype=x.dtype, device=x.device), torch.tensor(0)
+    )

@@ -11,7 +11,8 @@ import phisdk
 import phisdk.torch
 from support import architectures, more_architectures
 
-FALLBACKS = {}
+FALLBACKS = {"fnet": {"aten.copy_"}}
+"""FNet casts to complex numbers, which sim does not store."""
 
 
 def outcome(model, inputs):

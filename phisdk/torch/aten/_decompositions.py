@@ -8,7 +8,7 @@ from torch._decomp import get_decompositions
 from phisdk.torch.aten._table import DECOMPOSITIONS, decomposes, overloads
 
 KEEP_WHOLE = frozenset(
-    overloads("linear layer_norm rms_norm scaled_dot_product_attention")
+    overloads("linear matmul layer_norm rms_norm scaled_dot_product_attention")
     + overloads("max_pool1d max_pool2d max_pool3d")
 )
 

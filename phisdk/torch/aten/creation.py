@@ -122,9 +122,12 @@ def fill(x: Tensor, value: Any) -> Tensor:
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Tensor:
     exact = all(isinstance(bound, int) for bound in (start, end, step))
     dtype, place = factory_options(DataType.int64 if exact else default_dtype(), **options)
-    decline_unless(
-        dtype.is_float or (exact and dtype.is_integer), "the dtype cannot hold the steps"
-    )
+    if not dtype.is_float:
+        whole = all(
+            not isinstance(bound, complex) and bound % 1 == 0 for bound in (start, end, step)
+        )
+        decline_unless(whole and dtype.is_integer, "the dtype cannot hold the steps")
+        start, end, step = int(start), int(end), int(step)
     return ops.arange(start, end, step, dtype, place)
 
 

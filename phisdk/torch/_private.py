@@ -16,7 +16,10 @@ _Key = _C.DispatchKey
 Overload = Any
 DEVICE_KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+SPARE_KEY = "TESTING_ONLY_GenericMode"
+"""Off unless a thread turns it on, and used by nothing in a released PyTorch."""
 STRUCTURED = "CompositeExplicitAutogradNonFunctional"
+_SPARE = _C._dispatch_key_parse(SPARE_KEY)
 
 from_capsule = _C._from_dlpack
 StorageBase = _C.StorageBase
@@ -25,6 +28,8 @@ DeviceGuard = _C._acc.DeviceGuard
 DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
 takes_numbers = _C._should_allow_numbers_as_tensors
 set_conj, set_neg = _C._set_conj, _C._set_neg
+may_fuse_attention = _C._get_overrideable_sdp_enabled
+fused_attention = torch.ops.aten._scaled_dot_product_fused_attention_overrideable
 any_requires_grad = _C._any_requires_grad
 RAW_STORAGE_METHODS = {"_write_file": False, "_set_from_file": True, "_byteswap": True}
 """Methods that follow a storage's address, and whether each writes there."""
@@ -104,6 +109,15 @@ def in_forward_mode() -> bool:
 
 def without_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_Key.AutocastPrivateUse1))
+
+
+def spare_key(on: bool) -> Any:
+    guard = _C._IncludeDispatchKeyGuard(_SPARE)
+    return guard if on else _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_SPARE))
+
+
+def runs_on_cpu(op: Overload) -> bool:
+    return _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ def install() -> None:
         exchangeDevice=_exchange_device,
         maybeExchangeDevice=_exchange_device,
         isAllocatorInitialized=module.is_available,
+        emptyHostCache=lambda: None,
         emptyCache=module.empty_cache,
         getDeviceStats=_statistics,
         resetPeakStats=module.reset_peak_memory_stats,
@@ -48,9 +50,18 @@ def install() -> None:
 
 def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     """Plugins copy from ordinary host memory, so pinning is a copy and a mark."""
-    pinned = tensor.clone()
-    pinned.untyped_storage().pinned = True
-    return pinned
+    return _marked(tensor.clone())
+
+
+def _marked(tensor: torch.Tensor) -> torch.Tensor:
+    tensor.untyped_storage().pinned = True
+    return tensor
+
+
+def _allocate(op: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> torch.Tensor:
+    with _private.spare_key(False):
+        made = op(*args, **kwargs)
+    return _marked(made) if pin_memory else made
 
 
 def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
@@ -61,3 +72,8 @@ CPU_KERNELS = {
     torch.ops.aten._pin_memory.default: pin_memory,
     torch.ops.aten.is_pinned.default: is_pinned,
 }
+PINNING_KERNELS = {
+    op: partial(_allocate, op)
+    for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
+}
+"""For `pin_memory=True`. Every allocation would pay for them, so they stand behind a spare key."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +22,11 @@ class Engine(_private.Engine):
         outer, errors = THREAD.set_aside, list[BaseException]()
         try:
             THREAD.set_aside = errors
-            with torch.autograd.set_multithreading_enabled(False):
+            # DistributedDataParallel allocates pinned memory to find unused parameters.
+            pinning = (
+                _private.spare_key(True) if torch.distributed.is_initialized() else nullcontext()
+            )
+            with torch.autograd.set_multithreading_enabled(False), pinning:
                 result = super().run_backward(*args, **kwargs)
         except BaseException as error:
             if outer is None:

@@ -20,6 +20,14 @@ from phisdk.torch.mirror import Mirror, upload
 from phisdk.torch.schemas import Argument, Signature, signature
 
 NO_LOWERING = "phisdk has no lowering for it"
+READ_HOST_MEMORY = """
+    _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward
+    _saturate_weight_to_fp16 _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_scramble_
+    _sobol_engine_initialize_state_ choose_qparams_optimized fbgemm_linear_quantize_weight
+    fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix fbgemm_linear_fp16_weight
+    fbgemm_linear_fp16_weight_fp32_activation fbgemm_linear_int8_weight
+    fbgemm_linear_int8_weight_fp32_activation
+"""
 _CPU = torch.device("cpu")
 
 
@@ -28,6 +36,8 @@ def run_fallback(op: Overload, reason: str, args: Sequence[Any], kwargs: Mapping
     form = signature(op)
     if form.is_view:
         raise NoKernelError(f"{op} makes a view that a {TYPE} device cannot represent")
+    if not _private.runs_on_cpu(op):
+        raise NoKernelError(f"{op} has a kernel neither for a {TYPE} device nor for the CPU")
     place = call_place(form, args, kwargs)
     return fall_back(form.name, place, reason, _run, op, place, args, kwargs)
 

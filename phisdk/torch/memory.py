@@ -160,4 +160,7 @@ KERNELS = {
     aten.set_.source_Tensor: storages.set_tensor,
     aten.record_stream.default: lambda tensor, stream: None,
 }
-WITHOUT_AUTOGRAD = {aten._has_compatible_shallow_copy_type.default: shares_tensor_type}
+WITHOUT_AUTOGRAD = {
+    aten._has_compatible_shallow_copy_type.default: shares_tensor_type,
+    aten._reshape_from_tensor.default: lambda tensor, shape: tensor.reshape(shape.tolist()),
+}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,11 +25,19 @@ from phisdk.torch import (
     recurrent,
     storage_methods,
 )
-from phisdk.torch._private import AUTOCAST_KEY, AUTOGRAD_KEY, DEVICE_KEY, Overload
+from phisdk.torch._private import (
+    AUTOCAST_KEY,
+    AUTOGRAD_KEY,
+    DEVICE_KEY,
+    IMPLICIT,
+    SPARE_KEY,
+    Overload,
+)
 from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
 from phisdk.torch.devices import PLACES, RUNTIMES, TYPE, add_place, device_of
+from phisdk.torch.distributed import batch_norm
 from phisdk.torch.errors import entry_point
-from phisdk.torch.fallback import NO_LOWERING, run_fallback
+from phisdk.torch.fallback import NO_LOWERING, READ_HOST_MEMORY, run_fallback
 from phisdk.torch.routes import CONVOLUTIONS, InPlace, Out, Route, keep_whole
 from phisdk.torch.schemas import other_forms, signature
 
@@ -69,6 +78,7 @@ def _register() -> None:
     _register_ops(aten)
     everything.fallback(entry_point(_unlisted), DEVICE_KEY)
     everything.fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)
+    everything.fallback(torch.library.fallthrough_kernel, SPARE_KEY)
     _LIBRARIES.extend([aten, everything])
 
 
@@ -77,6 +87,12 @@ _GUARD = guard.Guard()
 
 def _unlisted(op: Overload, *args: Any, **kwargs: Any) -> Any:
     return run_fallback(op, NO_LOWERING, args, kwargs)
+
+
+def _on_cpu_only() -> dict[Overload, Any]:
+    """Composite kernels that read a tensor's address as host memory, whatever its device."""
+    ops = (op for name in READ_HOST_MEMORY.split() for op in _private.overloads(name))
+    return {op: partial(_unlisted, op) for op in ops}
 
 
 def _register_ops(library: Any) -> None:
@@ -88,18 +104,23 @@ def _register_ops(library: Any) -> None:
         return {op: entry_point(kernel) for op, kernel in kernels.items()}
 
     routes = _routes()
-    differentiable = entered(recurrent.KERNELS | memory.WITHOUT_AUTOGRAD)
+    differentiable, on_cpu = (
+        entered(recurrent.KERNELS | memory.WITHOUT_AUTOGRAD),
+        entered(_on_cpu_only()),
+    )
     add(DEVICE_KEY, {op: _private.metadata_kernel(op) for op in memory.METADATA_ONLY})
-    add(DEVICE_KEY, entered(memory.KERNELS) | differentiable)
+    add(DEVICE_KEY, entered(memory.KERNELS | batch_norm.KERNELS) | differentiable | on_cpu)
     add(DEVICE_KEY, {op: route.kernel() for op, route in routes.items()})
     add(AUTOGRAD_KEY, differentiable)
+    add(AUTOGRAD_KEY, {op: run for op, run in on_cpu.items() if _private.has_kernel(op, IMPLICIT)})
     add(AUTOGRAD_KEY, {op: keep_whole(routes[op]) for op in KEEP_WHOLE & routes.keys()}, True)
     add(AUTOCAST_KEY, entered(autocast.KERNELS))
+    add(SPARE_KEY, entered(accelerator.PINNING_KERNELS))
     add("CPU", entered(accelerator.CPU_KERNELS))
 
 
 def _routes() -> dict[Overload, Route]:
-    implicit = _private.registered_for(_private.IMPLICIT) - _private.registered_for("CPU")
+    implicit = _private.registered_for(IMPLICIT) - _private.registered_for("CPU")
     written_here = {*memory.KERNELS, *memory.METADATA_ONLY, *recurrent.KERNELS}
 
     def reaches_device(op: Overload) -> bool:

@@ -18,6 +18,7 @@ from phisdk.torch import _private
 from phisdk.torch._private import Overload
 from phisdk.torch.arguments import call_place, lower_arguments, map_tensors, tensors_in, wrap_all
 from phisdk.torch.aten import Decline
+from phisdk.torch.attention import WITH_GRADIENT
 from phisdk.torch.devices import device_of
 from phisdk.torch.errors import OutOfMemoryError, entry_point
 from phisdk.torch.fallback import NO_LOWERING, as_operand, compute_on_cpu, run_fallback
@@ -221,14 +222,16 @@ def _check_cast(op: Overload, result: torch.Tensor, target: torch.Tensor) -> Non
 def keep_whole(route: Route) -> Kernel:
     """The autograd kernel of a composite op that is worth one launch when it needs no gradient."""
     whole, composite = route.kernel(), _private.kernel_for(route.op, _private.IMPLICIT)
+    differentiable = WITH_GRADIENT.get(route.op, composite)
     plain = frozenset(_private.plain_autograd_keys())
     recording, requires_grad = torch.is_grad_enabled, _private.any_requires_grad
 
     @_private.hidden_from_dynamo
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        differentiated = (recording() and requires_grad(*args)) or _private.in_forward_mode()
-        if differentiated or keys.raw_repr() not in plain:
+        if keys.raw_repr() not in plain or _private.in_forward_mode():
             return composite(*args, **kwargs)
+        if recording() and requires_grad(*args):
+            return differentiable(*args, **kwargs)
         return whole(*args, **kwargs)
 
     return kernel

@@ -44,26 +44,16 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-GROUPS = [("sim", 2), slow("sim", 4), slow("opencl", 2), slow("opencl", 4)]
+@pytest.mark.parametrize(
+    ("place", "size"), [("sim", 4), slow("sim", 2), slow("opencl", 2), slow("opencl", 4)]
+)
+def test_collectives_then_training_then_a_killed_rank(place, size, tmp_path):
+    scenarios = "collectives training shared_batch_norm lose_a_rank"
+    check_exit_codes([0] * (size - 1) + [-9], scenarios, place, tmp_path)
 
 
-@pytest.mark.parametrize(("place", "size"), [("sim", 4), slow("sim", 2), slow("opencl", 2)])
-def test_every_collective(place, size, tmp_path):
-    check_exit_codes([0] * size, "collectives", place, tmp_path)
-
-
-@pytest.mark.parametrize(("place", "size"), GROUPS)
-def test_ranks_reach_the_weights_of_one_cpu_process(place, size, tmp_path):
-    check_exit_codes([0] * size, "training", place, tmp_path)
-
-
-@pytest.mark.parametrize(("place", "size"), GROUPS)
-def test_the_others_raise_when_a_rank_is_killed(place, size, tmp_path):
-    check_exit_codes([0] * (size - 1) + [-9], "lose_a_rank", place, tmp_path)
-
-
-def test_a_plugin_brings_its_own_collectives(tmp_path):
-    check_exit_codes([0, 0], "own_collectives", "sim", tmp_path)
+def test_sharding_then_a_plugins_own_collectives(tmp_path):
+    check_exit_codes([0, 0], "sharded tensor_parallel own_collectives", "sim", tmp_path)
 
 
 @pytest.mark.slow

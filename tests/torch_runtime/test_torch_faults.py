@@ -178,7 +178,8 @@ def test_ctrl_c_fork_and_exit():
                 return torch.autograd.grad((x.requires_grad_().view(3) * x).sum(), x)[0].tolist()
 
         gradient(x)
-        sys.unraisablehook = lambda lost: signal.setitimer(signal.ITIMER_REAL, 1e-4)  # In finalisers.
+        # Python loses an exception that is raised in a finaliser, so interrupt again.
+        sys.unraisablehook = lambda lost: signal.setitimer(signal.ITIMER_REAL, 1e-4)
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGINT))
         for delay in range(100, 700):
             try:

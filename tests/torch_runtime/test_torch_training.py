@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import phisdk
@@ -198,6 +199,43 @@ def test_transformer_inference_with_masks(device, masks, norm_first):
         padding = x.new_tensor([[0, 0, 0], [0, 0, 1]]).bool() if "padding" in masks else None
         attention = encoder.layers[0].self_attn
         return encoder(x, causal, padding)[:, :2], attention(x, x, x, padding, True, causal)
+
+    assert_like_cpu(program, device)
+
+
+@each(
+    "options",
+    causal={"is_causal": True, "scale": 0.3},
+    padded={"attn_mask": torch.tensor([[True, False, True, True]])},
+    biased={"attn_mask": noise(2, 1, 3, 4)},
+)
+@pytest.mark.parametrize("heads", [2, 4])
+def test_attention_stores_no_scores_for_backward(device, options, heads):
+    saved = set()
+
+    def program(device):
+        shapes = (2, heads, 3, 8), (2, 2, 4, 8), (2, 2, 4, 8)
+        inputs = [noise(*s, seed=i).to(device).requires_grad_() for i, s in enumerate(shapes)]
+        moved = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: saved.add(x.shape) or x, lambda x: x
+        ):
+            out = F.scaled_dot_product_attention(*inputs, **moved, enable_gqa=heads > 2)
+        return out, torch.autograd.grad(out.sin().sum(), inputs)
+
+    assert_like_cpu(program, device)
+    assert not {(2, heads, 3, 4), (2 * heads, 3, 4)} & saved
+
+
+def test_attention_has_a_second_derivative_on_request(device):
+    def program(device):
+        x = noise(1, 2, 3, 4).to(device).requires_grad_()
+        with sdpa_kernel(SDPBackend.MATH):
+            out = F.scaled_dot_product_attention(x, x, x)
+        return torch.autograd.grad(
+            torch.autograd.grad(out.sum(), x, create_graph=True)[0].norm(), x
+        )
 
     assert_like_cpu(program, device)
 

@@ -23,7 +23,7 @@ from phisdk.ops.scalar import Expr
 
 _INT64 = DataType.int64
 _RESOLVED = ("shape", "dtype", "place")
-_SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
+SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
 
 
 def _signed(bits: int) -> int:
@@ -77,7 +77,7 @@ def _bits(ctx: KernelContext, seed: Expr, offset: Expr) -> Expr:
 
 def _fraction(bits: Expr, dtype: DataType) -> Expr:
     """In [0, 1), with no more bits than `dtype` holds, so that it never rounds up to 1."""
-    count = _SIGNIFICANT_BITS.get(dtype.name, 3)
+    count = SIGNIFICANT_BITS.get(dtype.name, 3)
     return _top(bits, count).to(dtype.compute) * 2.0**-count
 
 
@@ -97,7 +97,7 @@ def _integers(ctx: KernelContext, seed: Expr, offset: Expr, low: Expr, last: Exp
     bits, low = _bits(ctx, seed, offset), low.to(_INT64)
     count = last.to(_INT64) - low + 1
     # A range of 2**63 or more wraps the count, and then holds at least half of all values.
-    wide = s.where((bits >= low) & (bits <= last), bits, low + _top(bits, 63))
+    wide = s.where((bits >= low) & (bits <= last), bits, low + _top(_mix(bits), 63))
     return s.where(count > 0, low + s.fmod(_top(bits, 63), s.maximum(count, 1)), wide)
 
 

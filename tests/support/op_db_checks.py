@@ -103,17 +103,25 @@ def call_with_out(entry, args, kwargs):
     return outs
 
 
-def call_backward(entry, args, kwargs):
-    inputs = [t for t in tensors((args, kwargs)) if t.requires_grad]
-    outputs = [t for t in tensors(entry.op(*args, **kwargs)) if t.requires_grad]
+def gradients_of(results, arguments, **options):
+    inputs, outputs = ([t for t in tensors(x) if t.requires_grad] for x in (arguments, results))
     if not inputs or not outputs:
         raise Incomparable("nothing is differentiable")
     seeded = torch.Generator().manual_seed(0)
     upstream = [
         torch.rand(t.shape, generator=seeded).add(0.5).to(t.device, t.dtype) for t in outputs
     ]
-    found = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
+    found = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True, **options)
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
+
+
+def call_backward(entry, args, kwargs, **options):
+    return gradients_of(entry.op(*args, **kwargs), (args, kwargs), **options)
+
+
+def call_backward_twice(entry, args, kwargs):
+    """As a gradient penalty does."""
+    return gradients_of(call_backward(entry, args, kwargs, create_graph=True), (args, kwargs))
 
 
 CALLS = {
@@ -123,6 +131,7 @@ CALLS = {
     "extremes": call_function,
     "gradients": call_backward,
     "permuted-gradients": call_backward,
+    "second-gradients": call_backward_twice,
     "in-place": call_in_place,
     "out": call_with_out,
 }
@@ -161,6 +170,7 @@ def samples_of(entry, dtype, mode, limit):
     offered = {
         "gradients": differentiable,
         "permuted-gradients": differentiable,
+        "second-gradients": differentiable and entry.supports_gradgrad,
         "extremes": entry.reference_inputs_func,
         "in-place": entry.inplace_variant,
         "out": entry.supports_out,

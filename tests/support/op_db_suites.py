@@ -6,7 +6,10 @@ MAIN_SUITE = "float32:values"
 SUITES = [
     *(f"{dtype}:values" for dtype in ("float32", "int64", "bool", "float16", "bfloat16")),
     *(f"float32:{mode}" for mode in ("gradients", "noncontiguous", "in-place", "out", "errors")),
-    *(f"float32:{mode}" for mode in ("permuted", "permuted-gradients", "extremes")),
+    *(
+        f"float32:{mode}"
+        for mode in ("permuted", "permuted-gradients", "second-gradients", "extremes")
+    ),
 ]
 
 

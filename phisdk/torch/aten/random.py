@@ -13,14 +13,13 @@ from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import FLOAT, require, require_kind
 from phisdk.ops._overflow import fitting
+from phisdk.ops.random import SIGNIFICANT_BITS
 from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import Sizes, floating, floats_only, is_tracing, widened
 from phisdk.torch.aten._table import Lowering, lowers
 from phisdk.torch.aten.aliasing import view_as_real
 from phisdk.torch.aten.creation import empty, empty_like, factory_options
 from phisdk.torch.aten.searching import searchsorted
-
-_EXACT_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
 
 
 def _fills(names: str, functional: str) -> Callable[[Lowering], Lowering]:
@@ -84,7 +83,7 @@ def normal_around(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor
 
 def _past_largest(dtype: DataType) -> int:
     """One more than the largest integer up to which `dtype` holds them all."""
-    return (2 ** _EXACT_BITS[dtype.name] if dtype.is_float else dtype.limits[1]) + 1
+    return (2 ** SIGNIFICANT_BITS[dtype.name] if dtype.is_float else dtype.limits[1]) + 1
 
 
 @_fills(
@@ -139,7 +138,7 @@ def bernoulli(p: Tensor, *, generator: Any = None) -> Tensor:
 
 def _waiting_time(fraction: Expr) -> Expr:
     """Exponential with rate 1, and never zero."""
-    return -s.log1p(-s.maximum(fraction, 2.0 ** -(_EXACT_BITS[fraction.dtype.name] + 1)))
+    return -s.log1p(-s.maximum(fraction, 2.0 ** -(SIGNIFICANT_BITS[fraction.dtype.name] + 1)))
 
 
 def _exponential(fraction: Expr, rate: Expr) -> Expr:

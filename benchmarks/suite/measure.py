@@ -63,5 +63,6 @@ def check(actual: Any, expected: torch.Tensor) -> None:
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` in a process that has done nothing but import."""
     context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["transformers.modeling_utils", "phisdk.torch"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()

@@ -133,7 +133,7 @@ class HostDevice(ArrayDevice):
         if meta.is_contiguous:
             return partial(np.empty, meta.shape, meta.dtype.numpy)
         strided: Callable[..., NDArray[Any]] = np.ndarray
-        return partial(strided, meta.shape, meta.dtype.numpy, None, 0, _byte_strides(meta))
+        return partial(strided, meta.shape, meta.dtype.numpy, None, 0, meta.byte_strides)
 
     def handle_of(self, array: NDArray[Any]) -> Bytes:
         return array.ravel("K").view(np.uint8)
@@ -144,10 +144,5 @@ def host_view(memory: Bytes, meta: TensorMeta, offset: int = 0) -> NDArray[Any]:
     dtype = meta.dtype
     if not meta.numel:
         return np.empty(meta.shape, dtype.numpy)
-    strides = None if meta.is_contiguous else _byte_strides(meta)
+    strides = None if meta.is_contiguous else meta.byte_strides
     return np.ndarray(meta.shape, dtype.numpy, memory, offset * dtype.itemsize, strides)
-
-
-def _byte_strides(meta: TensorMeta) -> list[int]:
-    itemsize = meta.dtype.itemsize
-    return [stride * itemsize for stride in meta.strides]

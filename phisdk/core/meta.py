@@ -27,13 +27,14 @@ class TensorMeta:
     """Place, dtype, shape and strides. Equal metas are one object, which makes plan keys cheap."""
 
     __slots__ = (
-        "__weakref__", "dtype", "is_contiguous", "is_dense", "nbytes", "ndim", "numel", "place",
-        "shape", "span", "strides",
+        "__weakref__", "byte_strides", "dtype", "is_contiguous", "is_dense", "nbytes", "ndim",
+        "numel", "place", "shape", "span", "strides",
     )  # fmt: skip
     place: Place
     dtype: DataType
     shape: Shape
     strides: Shape
+    byte_strides: Shape
     ndim: int
     numel: int
     nbytes: int
@@ -59,6 +60,7 @@ class TensorMeta:
         self.place, self.dtype, self.shape, self.strides = place, dtype, tuple(shape), strides
         self.ndim, self.numel = len(shape), math.prod(shape)
         self.nbytes = self.numel * dtype.itemsize
+        self.byte_strides = tuple([stride * dtype.itemsize for stride in strides])
         self.span = self.numel and 1 + sum(map(mul, shape, strides)) - sum(strides)
         self.is_contiguous = same_strides(shape, strides, contiguous_strides(shape))
         self.is_dense = self.is_contiguous or same_strides(

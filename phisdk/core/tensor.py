@@ -72,8 +72,10 @@ class Tensor:
     def __init__(self, meta: TensorMeta, storage: Storage, offset: int = 0) -> None:
         self.meta, self._storage, self.offset = meta, storage, offset
         arrays = storage.runtime.arrays
-        has_array = arrays is not None and storage.handle is not None
-        self.array = arrays.view(storage.handle, meta, offset) if arrays and has_array else None
+        if arrays is None or storage.handle is None:
+            self.array = None
+        else:
+            self.array = arrays.view(storage.handle, meta, offset)
 
     @classmethod
     def allocate(cls, meta: TensorMeta, runtime: Runtime) -> Tensor:
@@ -116,7 +118,10 @@ class Tensor:
 
     def with_meta(self, meta: TensorMeta, shift: int = 0) -> Tensor:
         """Another view of this storage, unchecked."""
-        return Tensor(meta, self.storage, self.offset + shift)
+        storage = self._storage
+        if not isinstance(storage, Storage):
+            storage = self._make_storage()
+        return Tensor(meta, storage, self.offset + shift)
 
     def as_strided(
         self, shape: Sequence[int], strides: Sequence[int], offset: int | None = None

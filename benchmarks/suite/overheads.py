@@ -1,5 +1,6 @@
 """Warm calls, transfers, start-up, and how costs grow."""
 
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -62,7 +63,9 @@ def _transfer(direction: str, interface: str, place: str) -> Figures:
 
 
 def _commands(rounds: int, **commands: list[str]) -> Figures:
-    run = partial(subprocess.run, check=True, capture_output=True)
+    # An installed package has its bytecode, and a checkout gets it from the first round.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    run = partial(subprocess.run, check=True, capture_output=True, env=environment)
     calls = {name: partial(run, [sys.executable, *words]) for name, words in commands.items()}
     return race(calls, rounds=rounds)
 

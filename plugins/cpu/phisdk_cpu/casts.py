@@ -9,8 +9,6 @@ import numpy as np
 from phisdk.plugin import DataType
 from phisdk_cpu.arrays import FEW, Array
 
-_BFLOAT16 = DataType.bfloat16.numpy
-
 
 def _from_bfloat16(x: Array) -> Array:
     bits = x.view(np.uint16).astype(np.uint32)
@@ -30,13 +28,13 @@ def _from_float16(x: Array) -> Array:
 
 def _to_bfloat16(x: Array) -> Array:
     if np.isnan(x.max()):
-        return x.astype(_BFLOAT16)
+        return x.astype(DataType.bfloat16.numpy)
     bits = x.view(np.uint32) >> 16
     bits &= 1  # Ties round to even.
     bits += 0x7FFF
     bits += x.view(np.uint32)
     bits >>= 16
-    return bits.astype(np.uint16).view(_BFLOAT16)
+    return bits.astype(np.uint16).view(DataType.bfloat16.numpy)
 
 
 BY_BITS = {

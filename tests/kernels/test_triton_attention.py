@@ -56,6 +56,11 @@ def test_awkward_shapes(device, shape, causal):
     )
 
 
+def test_wide_unaligned_heads_are_padded(device):
+    q, k, v = inputs(device, 5, 9, widths=(131, 20), dtype=torch.float16)
+    assert_same_function(functional.attention, reference, q, k, v, slack=2)
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.3, 2.0])
 def test_any_scale(device, scale):
     def scaled(q, k, v, mask, causal, scale):

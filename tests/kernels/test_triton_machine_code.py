@@ -68,6 +68,8 @@ def attentions(machine, dtype):
             "odd": (attention_inputs(dtype, width - 1), False),
         }
         for name, (specs, causal) in variants.items():
+            if not kernels.heads_fit(*specs[1:4]):
+                continue
             expected = {"streams": name != "odd", "wgmma": dtype != F32}
             planner = functools.partial(kernels.plan_attention, machine, *specs, causal=causal)
             yield from every_setting(f"{name} {width}", planner, **expected)

@@ -1,7 +1,7 @@
 """Triton kernels on torch tensors: `plan_*` binds a launch, and `functional` wraps them."""
 
 from .adamw import adamw_factors, adamw_table, plan_adamw
-from .attention import WIDEST_HEAD, plan_attention, plan_attention_backward
+from .attention import heads_fit, plan_attention, plan_attention_backward
 from .convolution import Window, plan_conv2d, plan_conv2d_weight_gradient
 from .cross_entropy import plan_cross_entropy, plan_cross_entropy_backward
 from .epilogue import Epilogue
@@ -37,7 +37,6 @@ __all__ = [
     "H100",
     "INTERPRETER",
     "MI300X",
-    "WIDEST_HEAD",
     "Buffer",
     "Call",
     "Epilogue",
@@ -51,6 +50,7 @@ __all__ = [
     "Window",
     "adamw_factors",
     "adamw_table",
+    "heads_fit",
     "inspect_plan",
     "jit_source",
     "machine_for",

@@ -10,14 +10,14 @@ import torch
 from phisdk.plugin import DataType, KernelContext, Launch
 from phisdk_gpu.binding import KERNEL_FLOATS, spec
 from phisdk_gpu.products import Product, following_tf32, is_large_batch
-from phisdk_kernels import WIDEST_HEAD, Plan, Spec, plan_attention, plan_attention_backward
+from phisdk_kernels import Plan, Spec, heads_fit, plan_attention, plan_attention_backward
 
 
 def heads_suit_the_tiles(ctx: KernelContext) -> bool:
     query, key, value, mask = ctx.inputs[-4:]
     same_heads = key.shape[-3:-2] == value.shape[-3:-2]
     narrow_mask = not mask or mask.dtype in (DataType.bool, *KERNEL_FLOATS)
-    fits = max(query.shape[-1], value.shape[-1]) <= WIDEST_HEAD
+    fits = heads_fit(*(spec(meta, ctx.dtype) for meta in (query, key, value)))
     tiny = is_large_batch(math.prod(query.shape[:-2]), query.shape[-2], *key.shape[-2:])
     return fits and same_heads and narrow_mask and not tiny
 
@@ -47,7 +47,7 @@ def _backward(ctx: KernelContext, tf32: bool) -> Plan:
 
 
 def ragged_heads_fit_a_tile(ctx: KernelContext) -> bool:
-    return max(meta.shape[-1] for meta in ctx.inputs) <= WIDEST_HEAD
+    return heads_fit(*(spec(meta, ctx.dtype) for meta in ctx.inputs))
 
 
 def ragged(ctx: KernelContext) -> Launch:

@@ -41,9 +41,10 @@ def _register_vendor(backend: Backend) -> None:
 
 def _register_products(backend: Backend) -> None:
     kernel = partial(backend.kernel, layout=DataLayout.ANY, dtypes=KERNEL_FLOATS, builds=True)
-    matmul = partial(kernel, ops.matmul, dtypes=(*FLOATS, *INTEGERS))
-    matmul(name="triton_matmul", supports=products.fills_tiles)(products.MATMUL.build)
-    matmul(name="triton_generated")(launch.build)
+    kernel(ops.matmul, name="triton_matmul", dtypes=FLOATS, supports=products.fills_tiles)(
+        products.MATMUL.build
+    )
+    kernel(ops.matmul, name="triton_generated", dtypes=(*FLOATS, *INTEGERS))(launch.build)
     kernel(ops.fused_matmul, name="triton_matmul", supports=products.gains_from_fusing)(
         products.FUSED_MATMUL.build
     )

@@ -1,12 +1,12 @@
 """Flash attention: softmax(q @ k.T * scale + mask) @ v, without storing the scores."""
 
 from .plan import plan_attention, plan_attention_backward
-from .rules import WIDEST_HEAD, AttentionProblem, AttentionTiling
+from .rules import AttentionProblem, AttentionTiling, heads_fit
 
 __all__ = [
-    "WIDEST_HEAD",
     "AttentionProblem",
     "AttentionTiling",
+    "heads_fit",
     "plan_attention",
     "plan_attention_backward",
 ]

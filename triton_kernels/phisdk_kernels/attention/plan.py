@@ -21,7 +21,7 @@ from ..launch.spec import (
 )
 from .backward import attention_backward_keys, attention_backward_queries
 from .forward import attention_forward, attention_merge_splits
-from .rules import MOST_SPLITS, WIDEST_HEAD, AttentionProblem, AttentionTiling
+from .rules import MOST_SPLITS, WIDEST_HEAD, AttentionProblem, AttentionTiling, heads_fit
 
 _FEW_QUERIES = 16
 
@@ -139,8 +139,11 @@ def _validate(out: Spec, q: Spec, k: Spec, v: Spec) -> None:
     divides = heads % key_heads == 0 if key_heads and heads else heads == key_heads
     if not divides or q.shape[-1] != k.shape[-1] or k.shape[-3:-1] != v.shape[-3:-1]:
         raise ValueError(f"the heads, lengths or widths of {shapes} do not match")
-    if max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD:
-        raise ValueError(f"a head may be at most {WIDEST_HEAD} wide: {shapes}")
+    if not heads_fit(q, k, v):
+        raise ValueError(
+            f"a head may be at most {WIDEST_HEAD} wide, or half that in 16 bits unless its rows "
+            f"are whole 128-bit words: {shapes}"
+        )
     require_shape((*q.shape[:-1], v.shape[-1]), out=out)
 
 

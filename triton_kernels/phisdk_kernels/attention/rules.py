@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from ..launch import Machine
-from ..launch.spec import ceil_div, power_of_two, snug_block
+from ..launch import Machine, Spec
+from ..launch.spec import allows_wide_loads, ceil_div, power_of_two, snug_block
 from ..matmul.rules import fit_stages
 
 WIDEST_HEAD = 256
@@ -29,13 +29,20 @@ _T = AttentionTiling
 _HALF = {
     64: (_T(128, 64, 4, 3), _T(64, 64, 4, 3)),
     128: (_T(128, 64, 8, 3), _T(64, 64, 4, 3)),
-    256: (_T(64, 32, 4, 2),),
+    256: (_T(64, 32, 8, 2),),
 }
 _HALF_BACKWARD = {64: _T(64, 64, 4, 2), 128: _T(64, 32, 4, 2), 256: _T(64, 16, 4, 1)}
 # Loads of single elements hold an address each.
 _ANY_MASK = {64: _T(64, 32, 4, 3), 128: _T(64, 16, 4, 3), 256: _T(64, 16, 4, 1)}
-_UNALIGNED = {64: _T(64, 32, 4, 1), 128: _T(64, 16, 8, 1), 256: _T(64, 16, 8, 1)}
+_UNALIGNED = {64: _T(64, 32, 4, 1), 128: _T(64, 16, 8, 1)}
 _FLOAT32 = {64: _T(32, 32, 8, 2), 128: _T(16, 16, 8, 2), 256: _T(16, 16, 8, 2)}
+
+
+def heads_fit(*operands: Spec) -> bool:
+    """The widest 16-bit tiles leave no registers for the addresses of single elements."""
+    width = max(spec.shape[-1] for spec in operands)
+    narrow = operands[0].dtype.itemsize == 2 and not all(map(allows_wide_loads, operands))
+    return width <= (WIDEST_HEAD // 2 if narrow else WIDEST_HEAD)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +101,10 @@ class AttentionProblem:
         if machine.wants_large_tiles:
             block = snug_block(max(self.queries * self.group, self.keys), 512)
             return _T(block, block, 4, 1)
-        return self._fitted(machine, self._narrow() or _HALF_BACKWARD[self.padded_width], held=2)
+        tiling = self._narrow() or _HALF_BACKWARD[self.padded_width]
+        if self.mask and self.mask != torch.bool and self.padded_width > 64:
+            tiling = tiling._replace(n=16)  # a tile of the mask takes the registers left
+        return self._fitted(machine, tiling, held=2)
 
     def gradient_part(self, machine: Machine) -> int:
         """The columns of a gradient that one program sums."""

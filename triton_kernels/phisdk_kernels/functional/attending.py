@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
-from ..attention import plan_attention, plan_attention_backward
+from ..attention import heads_fit, plan_attention, plan_attention_backward
+from ..launch import Spec
 from ..matmul import tf32_allowed
 from ..rotary import plan_rotary
 from ._running import run, tracked
@@ -42,6 +44,12 @@ class _Attention(torch.autograd.Function):
 
 
 def _attention(causal: bool, scale: float | None, *inputs: Any) -> Tensor:
+    q, _, v = operands = inputs[:3]
+    if all(x.ndim for x in operands) and not heads_fit(*map(Spec.of, operands)):
+        padded = [pad(x, (0, -x.shape[-1] % 8)).contiguous() for x in operands]
+        if q.shape[-1] == operands[1].shape[-1] and heads_fit(*map(Spec.of, padded)):
+            scale = q.shape[-1] ** -0.5 if scale is None else scale
+            return _attention(causal, scale, *padded, *inputs[3:])[..., : v.shape[-1]]
     options = {"causal": causal, "scale": scale, "tf32": tf32_allowed()}
     return (_Attention.apply if tracked(*inputs) else _attend)(options, *inputs)
 

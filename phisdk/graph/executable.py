@@ -18,6 +18,7 @@ from phisdk.dispatch.fallback import fall_back
 from phisdk.graph.folding import ANCHOR
 from phisdk.graph.passes import Optimized, optimize
 from phisdk.graph.program import Program
+from phisdk.graph.recording import CAPTURED
 from phisdk.graph.regions import claim_launches
 from phisdk.graph.replay import Replay
 from phisdk.graph.scope import TransferScope
@@ -38,6 +39,11 @@ class Executable:
         self._written = [at for at, x in enumerate(program.inputs.values()) if x.buffer in updated]
         anchor = Tensor.placeholder(TensorMeta(HOST.place, DataType.uint8, (0,)), HOST)
         self._scope = program.scope.child({ANCHOR: anchor})
+        self._captured = {
+            name: self._check(name, program.scope[name])
+            for name in self._names
+            if name.startswith(CAPTURED)
+        }
         self._optimized: dict[Mode, Optimized] = {}
         self._bound: dict[Mode, tuple[Optimized, Replay]] = {}
 
@@ -74,7 +80,10 @@ class Executable:
         optimized, replay = self._bound.get(mode) or self._bind(mode)
         for watch in WATCHERS.get():
             watch(optimized)
-        given += [self._check(name, self._scope[name]) for name in self._names[len(given) :]]
+        given += [
+            self._captured[name] if name in self._captured else self._check(name, self._scope[name])
+            for name in self._names[len(given) :]
+        ]
         if self._written and _overlap(given, self._written):
             # The passes took the inputs to be apart.
             replay = Replay(self.program, mode, eagerly=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from phisdk.core.place import Place
 from phisdk.graph.program import Buffer, Program, Value
@@ -18,24 +18,38 @@ def last_uses(program: Program) -> dict[Buffer, int]:
     return last | dict.fromkeys(program.returned(), len(program.nodes))
 
 
-def successions(program: Program, reusable: Container[Buffer]) -> dict[Buffer, Buffer]:
-    """For a buffer, the dead one of its size whose memory it takes without asking the allocator.
-
-    Dead buffers wait only while that keeps each device below the peak that it reaches anyway.
-    """
+def _deaths(program: Program) -> defaultdict[int, list[Value]]:
     last = last_uses(program)
-    dying: defaultdict[int, list[Value]] = defaultdict(list)
+    dying = defaultdict(list)
+    for node in program.nodes:
+        for value in node.made:
+            dying[last[value.buffer]].append(value)
+    return dying
+
+
+def peak_bytes(program: Program, spent: Iterable[Value] = ()) -> Counter[Place]:
+    """The most that a run adds to each place's memory, freeing the `spent` inputs as it goes."""
+    dying, last = _deaths(program), last_uses(program) if spent else {}
+    for value in spent:
+        dying[last[value.buffer]].append(value)
     live: Counter[Place] = Counter()
     peak: Counter[Place] = Counter()
     for position, node in enumerate(program.nodes):
         for value in node.made:
             place = value.meta.place
-            dying[last[value.buffer]].append(value)
             live[place] += value.meta.nbytes
             peak[place] = max(peak[place], live[place])
         for value in dying[position]:
             live[value.meta.place] -= value.meta.nbytes
+    return peak
 
+
+def successions(program: Program, reusable: Container[Buffer]) -> dict[Buffer, Buffer]:
+    """For a buffer, the dead one of its size whose memory it takes without asking the allocator.
+
+    Dead buffers wait only while that keeps each device below the peak that it reaches anyway.
+    """
+    dying, peak = _deaths(program), peak_bytes(program)
     held: Counter[Place] = Counter()
     idle: defaultdict[Place, dict[int, list[Buffer]]] = defaultdict(dict)
     heirs = {}

@@ -232,4 +232,5 @@ class Names:
         text = f"{node.name}({', '.join(shown)})"
         if ctx.has_out or not node.outputs:
             return f"{', '.join(map(self.of, node.updates))} <- {text}"
-        return f"{', '.join(f'{self.of(x)}: {x.meta}' for x in node.outputs)} = {text}"
+        made = (f"{self.of(x)}: {x.meta.dtype}{list(x.meta.shape)}" for x in node.outputs)
+        return f"{', '.join(made)} = {text}"

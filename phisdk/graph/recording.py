@@ -16,6 +16,9 @@ from phisdk.graph.program import MAX_OPS, Buffer, Drawn, Node, Program, Value, a
 from phisdk.graph.scope import Scope
 from phisdk.ops.random import Generator
 
+CAPTURED = "@"
+"""Starts the name of a tensor that a function used, and that no scope names."""
+
 
 def check_length(count: int) -> None:
     if count > MAX_OPS:
@@ -66,7 +69,7 @@ class Recorder:
         storage = tensor.storage
         name = self._named.get(storage)
         if name is None or name in self._inputs or self._scope[name].nbytes != storage.nbytes:
-            name = f"@{len(self._inputs)}"
+            name = f"{CAPTURED}{len(self._inputs)}"
             whole = tensor.meta.view((storage.nbytes // tensor.dtype.itemsize,))
             fills = tensor.meta.is_dense and tensor.nbytes == storage.nbytes
             self._scope[name] = tensor if fills else Tensor(whole, storage)

@@ -27,6 +27,7 @@ Step = tuple[int, Callable[..., Any], Callable[[list[Any]], Sequence[Any]]]
 
 _DISCARD = 0
 _NOTHING = itemgetter(slice(0))
+_NEW = object.__new__
 _ARRAY = attrgetter("array")
 
 
@@ -97,10 +98,10 @@ class _Binder:
             if not kernel and node.ctx.op.initializes:
                 reusable -= {value.buffer for value in (*node.reads, *node.outputs)}
         self.heirs = successions(program, reusable)
-        bequeathed = set(self.heirs.values())
+        lasting = {*self.heirs.values(), *(program.inputs[x].buffer for x in program.weights)}
         dying = defaultdict(list)
         for buffer, position in last_uses(program).items():
-            if buffer not in bequeathed:
+            if buffer not in lasting:
                 dying[position].append(buffer)
 
         for position, (node, kernel) in enumerate(zip(nodes, kernels, strict=True)):
@@ -206,6 +207,14 @@ def _viewer(whole: TensorMeta, meta: TensorMeta, shift: int, array: bool) -> Cal
     """From a tensor like `whole` to a view `shift` bytes further on."""
     old, new, arrays = whole.dtype.itemsize, meta.dtype.itemsize, get_runtime(meta.place).arrays
     if array and arrays:
-        view = arrays.view
-        return lambda x: view(x.storage.handle, meta, (x.offset * old + shift) // new)
-    return lambda x: Tensor(meta, x.storage, (x.offset * old + shift) // new)
+        return lambda x: arrays.view(x.storage.handle, meta, (x.offset * old + shift) // new)
+    if arrays:
+        return lambda x: Tensor(meta, x.storage, (x.offset * old + shift) // new)
+
+    def opaque_view(x: Tensor) -> Tensor:
+        view = _NEW(Tensor)
+        view.meta, view._storage, view.array = meta, x._storage, None
+        view.offset = (x.offset * old + shift) // new
+        return view
+
+    return opaque_view

@@ -72,8 +72,15 @@ class TransferScope(Scope):
         first, *others = sources = [self[source] for source in recipe.sources]
         if any(other.storage.shared for other in others):
             return recipe.make(*sources)
-        stamps = [(weakref.ref(x.storage), x.storage.version, x.offset) for x in others]
-        return DERIVED.get(first, (recipe.key, *stamps), lambda _: recipe.make(*sources))
+        identity = (recipe.key, *[(weakref.ref(x.storage), x.offset) for x in others])
+
+        def make(_: Tensor) -> Tensor:
+            # The cache watches only the first source, so drop what older versions of the rest gave.
+            earlier = list(first.storage.derived or ())
+            DERIVED.forget({key for key in earlier if key[-1][0] == identity})
+            return recipe.make(*sources)
+
+        return DERIVED.get(first, (identity, *[x.storage.version for x in others]), make)
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys([*self._recipes, *super().__iter__()]))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from phisdk.graph.memory import last_uses
+from phisdk.graph.memory import last_uses, peak_bytes
 from phisdk.graph.program import Buffer, Program, Value
 
-ALIGNMENT = 256
+ALIGNMENT = 128
 _BORROWED_OUTPUTS = 4
 
 
@@ -16,6 +16,8 @@ class Workspace(NamedTuple):
 
     nbytes: int
     addresses: dict[Buffer, tuple[int, int]]
+    extra: int
+    """How many more bytes are held at the peak than if the launches ran one by one."""
 
     def address(self, value: Value) -> tuple[int, int]:
         """Which of (*outputs, *inputs, scratch) holds a value, and how many bytes in."""
@@ -47,7 +49,9 @@ def plan_workspace(program: Program) -> Workspace:
             tenants[home].append((start, start + size, until))
             addresses[value.buffer] = home, start
             nbytes = max(nbytes, start + size) if home == len(given) else nbytes
-    return Workspace(nbytes, addresses)
+    held = nbytes + sum(value.meta.nbytes for value in program.outputs)
+    stepwise = peak_bytes(program, [program.inputs[name] for name in program.spent]).total()
+    return Workspace(nbytes, addresses, held - stepwise)
 
 
 def _first_gap(tenants: list[tuple[int, int, int]], size: int) -> int:

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 Overload = torch._ops.OpOverload
+storage_at = torch._C._construct_storage_from_data_pointer
 WITHOUT_EFFECT = (torch.ops.aten._assert_tensor_metadata.default,)
 
 __all__ = ["core_aten_decompositions", "get_decompositions"]
@@ -26,6 +28,7 @@ def through_autograd(
     compile_module = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
+        partition_fn=min_cut_rematerialization_partition,
         decompositions=table,
         keep_inference_input_mutations=True,
     )
@@ -68,5 +71,6 @@ def under_transform() -> bool:
 def module_of(node: Any) -> str:
     """The path of the user's module that a call comes from, if it is known."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    path = next(reversed(stack.values()))[0] if stack else ""
-    return re.sub(r"^L\['self'\]\.?", "", re.sub(r"\._modules\['(.*?)'\]", r".\1", path))
+    paths = [path for path, _ in (stack or {}).values() if not path.startswith("G[")]
+    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", paths[-1] if paths else "")
+    return re.sub(r"^L\['\w+'\](\[\d+\])*\.?", "", path)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from phisdk.torch._private import Overload, overloads
-from phisdk.torch.aten import DECOMPOSITIONS, LOWERINGS, VIEWS
+from phisdk.torch.aten import DECOMPOSITIONS, LOWERINGS, VIEWS, Decline
 from phisdk.torch.compile import _private
 
 _FOREACH = """add sub mul div neg abs sqrt rsqrt reciprocal sign exp log pow lerp addcmul addcdiv
@@ -25,8 +25,15 @@ def decompositions() -> dict[Overload, Callable[..., Any]]:
     for name in _FOREACH.split():
         forms = [op for op in overloads(f"_foreach_{name}") if "out" not in op.name()]
         table |= dict.fromkeys(forms, partial(_each, name))
-    table |= DECOMPOSITIONS
+    table |= {op: partial(_unless_declined, rule) for op, rule in DECOMPOSITIONS.items()}
     return {op: rule for op, rule in table.items() if op not in LOWERINGS and op not in VIEWS}
+
+
+def _unless_declined(rule: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    try:
+        return rule(*arguments, **options)
+    except Decline:
+        return NotImplemented
 
 
 def _each(name: str, *arguments: Any, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Container
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,9 @@ class Fragment:
         self._sources = list(map(_private.module_of, run.nodes))
         self._names = [node.name for node in run.inputs]
         self._weights = [node in weights for node in run.inputs]
+        self._borrowers = [
+            memory.borrow_weight if weight else memory.borrow_any for weight in self._weights
+        ]
         self._results = [positions[node] for node in run.outputs]
         self._devices = [node.meta["val"].device for node in run.outputs]
         self._memory, self._spends = memory, spends
@@ -42,13 +46,12 @@ class Fragment:
 
     def run(self, given: list[Any]) -> list[torch.Tensor]:
         """Empties `given`, unless it raises `Unlowered`."""
-        borrow, hand_over = self._memory.borrow, self._memory.hand_over
-        values = [borrow(x) if isinstance(x, torch.Tensor) else x for x in given]
+        values = list(map(operator.call, self._borrowers, given))
         signature = tuple([x.meta if x.__class__ is Tensor else repr(x) for x in values])
         executable = self._executables.get(signature, self._compile, values)
         values = [x for x in values if x.__class__ is Tensor]
         given.clear()
-        return list(map(hand_over, executable.run(values), self._devices))
+        return list(map(self._memory.hand_over, executable.run(values), self._devices))
 
     def _compile(self, values: list[Any]) -> Executable:
         inputs = [

@@ -11,10 +11,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from phisdk.core import errors
+from phisdk.torch.arguments import tensors_in
 from phisdk.torch.compile import _private
 from phisdk.torch.compile.fragment import Fragment
 from phisdk.torch.compile.lowering import Unlowered
-from phisdk.torch.compile.memory import Memory
+from phisdk.torch.compile.memory import Memory, raise_late_errors
 from phisdk.torch.compile.pieces import Cutter, Run, sources_of
 from phisdk.torch.errors import OutOfMemoryError
 
@@ -50,6 +51,8 @@ class CompiledGraph:
             if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
             and len(symbols := _private.symbols_of(node.meta["val"])) == 1
         ]
+        lowered = [node.meta.get("val") for node in self._cutter.lowered]
+        self._unwatched = memory.unwatched(tensors_in(lowered))
         self._restless: frozenset[str] = frozenset()
         self._fragments: dict[str, Fragment] = {}
         self._plan(self._cutter.cut(self._restless))
@@ -64,7 +67,9 @@ class CompiledGraph:
         values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
         arguments.clear()
         try:
-            return self._follow(values)
+            results = self._follow(values)
+            raise_late_errors(self._unwatched)
+            return results
         except errors.OutOfMemoryError as error:
             raise OutOfMemoryError(*error.args) from error.__cause__
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.place import CPU, Place
+from phisdk.core.runtime import Runtime
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import MODE
 from phisdk.dispatch.discovery import get_runtime
@@ -16,6 +18,7 @@ from phisdk.ops.creation import from_dlpack
 from phisdk.ops.random import Generator
 from phisdk.torch import generators, host
 from phisdk.torch.aten import Decline
+from phisdk.torch.compile import _private
 from phisdk.torch.devices import TYPE, place_of
 from phisdk.torch.tensors import TORCH_DTYPES, stores, unwrap, wrap
 
@@ -43,6 +46,7 @@ class Memory:
                 f"move them to phisdk.torch.device({str(host)!r}) instead"
             )
         self.host = host
+        self._at_address = lru_cache(maxsize=4096)(self._unowned)
 
     def place_of(self, device: torch.device) -> Place:
         if device.type == TYPE:
@@ -61,6 +65,11 @@ class Memory:
             return False
         return _stores(self.place_of(traced.device), traced.dtype)
 
+    def unwatched(self, traced: Iterable[torch.Tensor]) -> list[Runtime]:
+        """The devices behind plain tensors. PyTorch never asks them for the errors of kernels."""
+        plain = {self.place_of(x.device) for x in traced if x.is_cpu or x.is_cuda}
+        return [get_runtime(place) for place in plain - {CPU}]
+
     def stream(self, device: torch.device) -> Generator:
         return generators.stream(None, place_of(device)) if device.type == TYPE else _PLAIN_STREAM
 
@@ -71,6 +80,23 @@ class Memory:
             return from_dlpack(tensor, self.place_of(tensor.device))
         return unwrap(tensor)
 
+    def borrow_any(self, value: Any) -> Any:
+        return self.borrow(value) if isinstance(value, torch.Tensor) else value
+
+    def borrow_weight(self, tensor: Any) -> Tensor:
+        """As `borrow`, for a tensor that outlives the call and seldom moves."""
+        if not (tensor.is_cpu or tensor.is_cuda):
+            return unwrap(tensor)
+        where = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+        return self._at_address(*where) if where[0] else self.borrow(tensor)
+
+    def _unowned(self, address: int, device: Any, dtype: Any, shape: Any, strides: Any) -> Tensor:
+        """It does not keep the memory alive, so remembering it cannot hold a model's weights."""
+        storage = _private.storage_at(address, device, host.span(shape, strides) * dtype.itemsize)
+        return self.borrow(
+            torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+        )
+
     def hand_over(self, tensor: Tensor, device: torch.device) -> torch.Tensor:
         if device.type == TYPE:
             return wrap(tensor)
@@ -79,6 +105,14 @@ class Memory:
         made = torch.empty(0, dtype=TORCH_DTYPES[tensor.dtype], device="cpu")
         storage = torch.from_numpy(tensor.handle).untyped_storage()
         return made.set_(storage, tensor.offset, tensor.shape, tensor.strides)
+
+
+def raise_late_errors(runtimes: Iterable[Runtime]) -> None:
+    """Waits only after kernels that can fault: those that index, or divide integers."""
+    for runtime in runtimes:
+        on_cuda = runtime.device.torch_device.type == "cuda"  # type: ignore[attr-defined]
+        if runtime.late_errors.armed and not (on_cuda and torch.cuda.is_current_stream_capturing()):
+            runtime.synchronize()
 
 
 _stores = lru_cache(maxsize=256)(stores)

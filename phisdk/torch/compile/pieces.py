@@ -48,7 +48,7 @@ class Cutter:
                     group.update([node] if node.args[0] in group else ())
             elif node.target in VIEWS or node.target in SIZES or _is_arithmetic(node):
                 self.free.add(node)
-            elif lowering_of(node.target):
+            elif lowering_of(node.target) and _starts_its_storage(node):
                 self.lowered.add(node)
 
     def cut(self, restless: frozenset[str]) -> list[Run | Node]:
@@ -128,6 +128,12 @@ class Cutter:
 
 def sources_of(piece: Run | Node) -> Sequence[Node]:
     return piece.inputs if isinstance(piece, Run) else piece.all_input_nodes
+
+
+def _starts_its_storage(node: Node) -> bool:
+    """A result at an offset inherits that from an input, whose storage a program does not see."""
+    offsets = [_private.hint(x.storage_offset()) for x in tensors_in(_traced(node))]
+    return node.target is torch.ops.aten.copy_.default or not any(offsets)
 
 
 def _is_arithmetic(node: Node) -> bool:

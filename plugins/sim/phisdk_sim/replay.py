@@ -34,8 +34,9 @@ def command_list(ctx: KernelContext, program: Program) -> Launch | None:
     if ctx.attrs["observed"] or len(nodes) < 2:
         return None
     workspace = plan_workspace(program)
-    # A list holds its inputs to the end, where a backward pass frees them as it goes.
-    if sum(program.inputs[name].meta.nbytes for name in program.spent) > workspace.nbytes:
+    # A list holds its inputs and outputs throughout, which is dear in a backward pass.
+    largest = max((value.meta.nbytes for node in nodes for value in node.made), default=0)
+    if workspace.extra > (0 if program.spent else largest):
         return None
     views: dict[tuple[int, TensorMeta, int], int] = {}
     numbers: list[Any] = []

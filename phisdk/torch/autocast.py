@@ -83,4 +83,9 @@ _RULES = {
     _FLOAT32_UNLESS_ASKED: _float32_unless_asked,
     _WIDEST: _widest,
 }
-KERNELS = {op: partial(rule, op) for names, rule in _RULES.items() for op in overloads(names)}
+KERNELS = {
+    op: partial(rule, op)
+    for names, rule in _RULES.items()
+    for op in overloads(names)
+    if _private.has_kernel(op, "AutocastCUDA")  # The lists differ a little between releases.
+}

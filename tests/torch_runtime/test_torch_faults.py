@@ -52,6 +52,7 @@ def training_step(device):
 def test_a_fault_at_each_point_of_a_training_step(flaky, with_fallback, kind, times, error):
     device, hardware = phisdk.torch.device(flaky), phisdk.get_device(flaky)
     expected = training_step("cpu")
+    gc.freeze()  # Each failed allocation collects garbage, which is slow with torch loaded.
     gc.disable()  # Memory must come back as soon as the error is dropped.
     try:
         for point in itertools.count():
@@ -68,6 +69,7 @@ def test_a_fault_at_each_point_of_a_training_step(flaky, with_fallback, kind, ti
                 break
     finally:
         gc.enable()
+        gc.unfreeze()
     assert point > 5
 
 

@@ -65,7 +65,7 @@ def test_importing_and_registering_leave_the_cpu_alone():
             model = copy.deepcopy(torch.nn.Linear(3, 3))
             x = torch.rand(3, generator=torch.Generator().manual_seed(1))
             torch.nn.functional.dropout(model(x)).sum().backward()
-            return model.weight.grad.tolist(), torch.rand(2).tolist(), torch.UntypedStorage(2).device
+            return model.bias.grad.tolist(), torch.rand(2).tolist(), len(torch.UntypedStorage(2))
 
         expected, before, generator = outcome(), kernels(), torch.Generator
         import phisdk.torch

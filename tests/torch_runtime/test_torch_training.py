@@ -131,7 +131,9 @@ def test_autocast_follows_the_rules_for_accelerators(device, dtype):
 
 def test_autocast_has_a_rule_for_each_op_that_pytorch_casts_on_accelerators(device):
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    theirs = {name for name in registered("AutocastXPU") if name.startswith("aten::")}
+    theirs = {
+        name for name in registered("AutocastXPU") if "name" not in name.lower()
+    }  # Named dimensions
     assert not theirs ^ set(registered("AutocastPrivateUse1"))
 
 

@@ -58,6 +58,7 @@ def test_sampling_follows_the_seed(device, second_device):
 
 
 def test_save_and_load_pretrained(device, tmp_path):
+    pytest.importorskip("accelerate")
     tiny_llama().to(device).save_pretrained(tmp_path)
     for options in ({}, {"device_map": device, "use_kernels": False}):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)

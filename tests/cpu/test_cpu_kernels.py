@@ -276,6 +276,19 @@ def test_the_highest_rank_works(ends):
     np.testing.assert_allclose(ops.softmax(x).reshape(-1).numpy(), 1 / ends[1], rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64, torch.float32], ids=str)
+@pytest.mark.parametrize("step", [2, 4, 8, 16])
+def test_negating_a_column_into_a_column(dtype, step):
+    x = torch.arange(20 * step).view(20, step).to(dtype)
+    out = ops.zeros((20, 2), dtype)[:, :1]
+    assert_matches(ops.neg(to_phisdk(x, "cpu")[:, 1:2], out=out), -x[:, 1:2])
+
+
+def test_narrow_floats_wrap_into_integers():
+    x = torch.tensor([-3, 300, 7.5], dtype=torch.bfloat16)
+    assert_matches(to_phisdk(x, "cpu").astype("uint8"), x.to(torch.uint8))
+
+
 def test_lgamma_at_its_poles():
     x = torch.tensor([-math.inf, -3, 0, math.inf, math.nan, 2.5])
     assert_matches(ops.lgamma(to_phisdk(x, "cpu")), x.lgamma())

@@ -34,7 +34,12 @@ _LOG_OF_ERFC = (
 
 
 def simplify(node: Expr) -> Expr:
-    """`node` in terms of what NumPy has vector code for."""
+    """`node` in terms of what NumPy does rightly and with vector code."""
+    if node.kind == "neg" and not node.dtype.is_complex:
+        return node.args[0] * -1  # NumPy 2.4's `negative` misreads some strides.
+    if node.kind == "cast" and node.dtype.is_integer:
+        (x,) = node.args  # From a narrow float, ml_dtypes does not wrap as C does.
+        return x.to(x.dtype.compute).to(node.dtype)
     if node.kind == "rsqrt":
         return 1 / scalar.sqrt(*node.args)
     if node.kind == "trunc_divide" and node.dtype.is_float:

@@ -1,4 +1,4 @@
-"""Every family of ops: small, large and strided, natively and through PyTorch eager."""
+"""Every family of ops: small, large and strided, natively, through PyTorch and backward."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -60,7 +60,15 @@ OPS: dict[str, tuple[str, Callable[..., Any]]] = {
     "cat": ("matrix matrix", lambda m, x, y: m.cat([x, y], 1)),
     "pad": ("images", lambda m, x: m.pad(x, (1, 1, 2, 2))),
     "tril": ("matrix", lambda m, x: m.tril(x)),
+    "random": ("matrix", lambda m, x: m.isfinite(m.randn_like(x))),
+    "group_norm": ("images", lambda m, x: m.group_norm(x, 4)),
+    "batch_stats": ("images", lambda m, x: m.batch_norm(x, None, None, training=True)),
+    "cross_entropy": ("matrix ids", lambda m, x, i: m.cross_entropy(x, i)),
+    "interpolate": ("images", lambda m, x: m.interpolate(x, scale_factor=2, mode="bilinear")),
 }
+BACKWARD = """gelu softmax layer_norm batch_stats linear attention conv2d depthwise max_pool2d
+avg_pool2d embedding cross_entropy""".split()  # noqa: SIM905
+NOT_NATIVE = ("random", "group_norm", "cross_entropy", "interpolate")
 
 
 def operand(kind: str, size: str) -> torch.Tensor:
@@ -91,6 +99,12 @@ def _strided(x: Any) -> Any:
     return x.mT.contiguous().mT if x.ndim == 2 else x
 
 
+def _gradient(call: Callable[..., Any], m: Any, *operands: torch.Tensor) -> torch.Tensor:
+    leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
+    out = call(m, *operands)
+    return torch.autograd.grad(out, leaves, out.detach().square())[0]
+
+
 def _measure(name: str, size: str, interface: str, place: str) -> Figures:
     kinds, call = OPS[name]
     theirs = [operand(kind, size) for kind in kinds.split()]
@@ -101,6 +115,8 @@ def _measure(name: str, size: str, interface: str, place: str) -> Figures:
         ours = [x.to(phisdk.torch.device(place)) for x in theirs]
     if size == "strided":
         ours, theirs = (list(map(_strided, xs)) for xs in (ours, theirs))
+    if interface == "backward":
+        call = partial(_gradient, call)
     run = partial(call, phisdk.ops if interface == "native" else TORCH, *ours)
     check(run(), call(TORCH, *theirs))
     return race({"phisdk": run, "torch": partial(call, TORCH, *theirs)}, place)
@@ -109,7 +125,12 @@ def _measure(name: str, size: str, interface: str, place: str) -> Figures:
 def cases(place: str) -> Iterator[Case]:
     for name in OPS:
         for size in ("small", "large", "strided"):
-            for interface in ("native", "eager") if place == "cpu" else ("native",):
+            interfaces = {
+                "native": name not in NOT_NATIVE,
+                "eager": place == "cpu",
+                "backward": place == "cpu" and size == "large" and name in BACKWARD,
+            }
+            for interface in filter(interfaces.get, interfaces):
                 goal = 3 if place == "cpu" and size != "small" else None
                 measure = partial(_measure, name, size, interface, place)
                 yield Case(f"op {name} {size} {interface} {place}", measure, goal)

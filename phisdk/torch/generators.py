@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import torch
@@ -18,7 +18,7 @@ from phisdk.ops.random import Generator
 from phisdk.torch import _private
 from phisdk.torch.devices import TYPE, device_of, place_of
 
-_CpuGenerator = torch.Generator
+_CpuGenerator: TypeAlias = torch.Generator
 _STATE = struct.Struct("<qq")
 _MAX_SEED = 2**63 - 1
 

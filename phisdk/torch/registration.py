@@ -20,6 +20,7 @@ from phisdk.torch import (
     distributed,
     generators,
     guard,
+    hub_kernels,
     memory,
     module,
     recurrent,
@@ -75,6 +76,7 @@ def _register() -> None:
     storage_methods.install()
     accelerator.install()
     distributed.install()
+    hub_kernels.install()
     _register_ops(aten)
     everything.fallback(entry_point(_unlisted), DEVICE_KEY)
     everything.fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)

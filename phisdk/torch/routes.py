@@ -26,7 +26,8 @@ from phisdk.torch.schemas import signature
 from phisdk.torch.storages import restride
 from phisdk.torch.warm import Kernel, warm_kernel
 
-Args, Kwargs = Sequence[Any], Mapping[str, Any]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 
 CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 """Their composite kernels only choose between vendors' libraries."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage
@@ -17,7 +17,7 @@ from phisdk.core.errors import NoKernelError
 from phisdk.torch import _private, storages
 from phisdk.torch.devices import TYPE, place_of
 
-Storage = torch.UntypedStorage
+Storage: TypeAlias = torch.UntypedStorage
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> Storage:

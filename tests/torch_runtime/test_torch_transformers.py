@@ -60,10 +60,11 @@ def test_sampling_follows_the_seed(device, second_device):
 def test_save_and_load_pretrained(device, tmp_path):
     pytest.importorskip("accelerate")
     tiny_llama().to(device).save_pretrained(tmp_path)
-    for options in ({}, {"device_map": device, "use_kernels": False}):
+    for options in ({}, {"device_map": device}):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
         assert model.device == options.get("device_map", torch.device("cpu"))
         assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert model.to(device).train().training
         torch.testing.assert_close(model.cpu().state_dict(), tiny_llama().state_dict())
 
 

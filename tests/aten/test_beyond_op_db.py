@@ -175,3 +175,8 @@ def test_integer_arange_from_whole_floats():
     assert_matches(
         lambda x: torch.arange(7.0, -3, -2.0, dtype=x.dtype, device=x.device), torch.tensor(0)
     )
+
+
+def test_a_half_product_is_rounded_only_after_its_bias():
+    a = torch.full((1, 2, 2), 200, dtype=torch.float16)
+    assert_matches(torch.baddbmm, a * -200, a, a, rtol=0, atol=0)

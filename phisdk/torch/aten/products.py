@@ -36,7 +36,9 @@ def _sum_of_product(*ranks: int) -> Any:
     def lowering(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
         _check(a, b, (ranks[0], ranks[1]))
         same_dtype(a, x)
-        if beta == alpha == 1:
+        # `matmul` adds any bias but a row afterwards, which would round a narrow float twice.
+        rounds_once = a.dtype.compute is a.dtype or (b.ndim > 1 and x.shape == b.shape[-1:])
+        if beta == alpha == 1 and rounds_once:
             return ops.matmul(a, b, x)
         if a.dtype.kind < Kind.FLOAT:
             beta, alpha = int(beta), int(alpha)

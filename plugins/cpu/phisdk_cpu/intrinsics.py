@@ -118,6 +118,14 @@ def _where_by_bits(shape: Shape, condition: Array, x: Array, y: Array, out: Arra
         out[...] = x if every else y
         return out
     bits = f"u{x.itemsize}"
+    if condition.size < out.size:
+        condition = condition.astype(bits)
+    for kept, zero in ((x, y), (y, x)):
+        if not zero.ndim and not zero.view(bits):
+            np.multiply(
+                kept.view(bits), condition if kept is x else condition ^ True, out.view(bits)
+            )
+            return out
     change = np.bitwise_xor(x.view(bits), y.view(bits))
     change = np.multiply(change, condition, change if change.shape == shape else None)
     np.bitwise_xor(change, y.view(bits), out.view(bits))

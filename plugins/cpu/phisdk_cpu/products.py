@@ -32,6 +32,7 @@ def matmul(ctx: KernelContext) -> Launch:
     wide, (result,), (rows, weights, shift) = ctx.dtype.compute, ctx.outputs, ctx.inputs
     left, right = as_matrices(rows, wide), as_matrices(weights, wide)
     direct = result.dtype is wide and suits_blas(result)
+    multiply: np.ufunc = np.multiply if rows.shape[-1] == 1 else np.matmul
     narrow = caster(wide, result.dtype, result.numel)
     # Weights that must be converted go a panel at a time, so that the copy stays in the cache.
     columns = weights.shape[-1]
@@ -41,17 +42,17 @@ def matmul(ctx: KernelContext) -> Launch:
     def run(out: Array, a: Array, b: Array, bias: Array) -> None:
         a, product = left(a) if left else a, out if direct else np.empty(result.shape, wide.numpy)
         if right is None:
-            np.matmul(a, b, product)
+            multiply(a, b, product)
         else:
             for panel in panels:
-                np.matmul(a, right(b[..., panel]), product[..., panel])
+                multiply(a, right(b[..., panel]), product[..., panel])
         if bias is not None:
             np.add(product, bias, product)
         if not direct:
             out[...] = narrow(product)
 
     if direct and not (left or right or shift):
-        return lambda out, a, b, bias: quiet_context().run(np.matmul, a, b, out)
+        return lambda out, a, b, bias: quiet_context().run(multiply, a, b, out)
     return lambda out, a, b, bias: quiet_context().run(run, out, a, b, bias)
 
 

@@ -18,18 +18,13 @@ _RUN = 64
 """Terms added one after another. Rounding error grows with it."""
 _DOT_RUN = 4096
 """BLAS keeps 32 or more partial sums, so its runs can be longer."""
-_SHORT = 12
-"""NumPy pays for each row, so rows up to this length are reduced a column at a time."""
 _ONES = {np.dtype(kind): np.ones(_DOT_RUN, kind) for kind in (np.float32, np.float64)}
 
 
 def takes_factors(dtype: DataType, shape: Shape, axes: Shape) -> bool:
     """Whether the sum's reducer can take two arrays of `shape`, and multiply as it adds."""
-    return dtype.numpy in _ONES and -1 in axes and 0 not in shape and not _has_short_rows(shape)
-
-
-def _has_short_rows(shape: Shape) -> bool:
-    return shape[-1] <= _SHORT and math.prod(shape[:-1]) > 64 * shape[-1]
+    rows_first = axes == (-1,) or (-1 in axes and shape[-1] >= _RUN)
+    return dtype.numpy in _ONES and rows_first and 0 not in shape
 
 
 def reducer(kind: str, dtype: DataType, shape: Shape, axes: Shape) -> Reducer:
@@ -52,8 +47,6 @@ def reducer(kind: str, dtype: DataType, shape: Shape, axes: Shape) -> Reducer:
             steps.append(partial(_outer, plain(axis), plain(axis - 1), ufunc, axis))
         elif dots:
             steps.append(row_sums)
-        elif _has_short_rows(shape):
-            steps.append(partial(_columns, ufunc))
         else:
             steps.append(partial(row_peaks, ufunc) if kind in ("amax", "amin") else plain(-1))
     return steps[0] if len(steps) == 1 else partial(_in_turn, steps)
@@ -64,13 +57,6 @@ def _in_turn(steps: list[Reducer], *factors: Array) -> Array:
     for step in steps[1:]:
         x = step(x)
     return x
-
-
-def _columns(ufunc: np.ufunc, x: Array) -> Array:
-    total = x[..., 0].copy()
-    for column in range(1, x.shape[-1]):
-        ufunc(total, x[..., column], out=total)
-    return total[..., None]
 
 
 def _outer(whole: Reducer, runs: Reducer, ufunc: np.ufunc, axis: int, x: Array) -> Array:

@@ -26,7 +26,12 @@ class _OnImport:
         spec: Any = PathFinder.find_spec(name, path, target) if name == _PACKAGE else None
         if spec and spec.origin:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or _admit_our_type(module)
+
+            def execute_and_admit(package: Any) -> None:
+                execute(package)
+                _admit_our_type(package)
+
+            spec.loader.exec_module = execute_and_admit
         return spec
 
 

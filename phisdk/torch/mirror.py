@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from phisdk.core.errors import NoKernelError
+from phisdk.core.errors import NoKernelError, OutOfRangeError
 from phisdk.core.place import CPU, Place
 from phisdk.core.storage import Storage
 from phisdk.core.transfer import copy_bytes
@@ -48,7 +48,10 @@ class Mirror:
 
     def _cover(self, tensor: torch.Tensor, written: bool, whole: bool) -> None:
         memory = memory_of(tensor.untyped_storage())
-        start, end = (0, memory.nbytes) if whole else host.byte_range(tensor)
+        start, end = host.byte_range(tensor)
+        if end > max(start, memory.nbytes):
+            raise OutOfRangeError(f"a tensor lies outside its storage of {memory.nbytes} bytes")
+        start, end = (0, memory.nbytes) if whole else (start, end)
         start, end = start - start % _ALIGNMENT, min(end, memory.nbytes)
         window = self._windows.setdefault(memory, _Window(start, end, written))
         window.start, window.end = min(window.start, start), max(window.end, end)

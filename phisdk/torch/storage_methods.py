@@ -16,6 +16,7 @@ import phisdk.torch
 from phisdk.core.errors import NoKernelError
 from phisdk.torch import _private, storages
 from phisdk.torch.devices import TYPE, place_of
+from phisdk.torch.errors import entry_point
 
 Storage: TypeAlias = torch.UntypedStorage
 
@@ -66,7 +67,7 @@ def _receive(place: str, storage: Storage) -> Storage:
 def install() -> None:
     Storage.__new__ = staticmethod(_construct)
     _override("new", lambda storage: Storage(device=storage.device))
-    _override("resize_", storages.resize_storage)
+    _override("resize_", entry_point(storages.resize_storage))
     _override("share_memory_", _refuse_sharing)
     for name, writes in _private.RAW_STORAGE_METHODS.items():
         _override(name, _on_a_copy(getattr(Storage, name), writes))

@@ -80,6 +80,7 @@ def test_a_fault_at_each_point_of_a_training_step(flaky, with_fallback, kind, ti
     upload=lambda x: torch.ones(200_000).to(x.device),
     fallback=lambda x: x.lgamma(),
     resize=lambda x: x.resize_(200_000),
+    storage=lambda x: x.untyped_storage().resize_(600_000),
     backward=lambda x: x.requires_grad_()[:1].sum().backward(),
 )
 def test_out_of_memory_is_pytorchs_error(flaky, with_fallback, call):

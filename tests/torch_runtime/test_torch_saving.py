@@ -113,8 +113,9 @@ def test_a_storage_gives_up_its_memory_and_takes_it_back(device):
     view, before = x[1:3], torch.phi.memory_allocated(device)
     x.untyped_storage().resize_(0)
     assert torch.phi.memory_allocated(device) < before - 3000
-    with pytest.raises(RuntimeError, match="storage"):
-        x + 1
+    for use in (x.neg, x.view(torch.complex32).cpu):
+        with pytest.raises(RuntimeError, match="outside its storage"):
+            use()
     x.untyped_storage().resize_(4096)
     x.fill_(2)
     assert view.tolist() == [2, 2]

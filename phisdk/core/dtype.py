@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import re
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from phisdk.core.errors import DTypeError
@@ -42,12 +43,20 @@ class DataType(enum.Enum):
     complex128 = "complex128"
 
     def __init__(self, name: Any) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
-        self.itemsize: int = self.numpy.itemsize
-        self.kind: Kind = Kind.FLOAT if "float" in name else _KINDS[self.numpy.kind]
+        bits = re.search(r"\d+", name)
+        self.itemsize: int = int(bits[0]) // 8 if bits else 1
+        self.kind: Kind = Kind.FLOAT if "float" in name else _KINDS[name[0]]
         self.is_float = self.kind is Kind.FLOAT
         self.is_integer = self.kind is Kind.INTEGER
         self.is_complex = self.kind is Kind.COMPLEX
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if hasattr(np, self.name):
+            return np.dtype(self.name)
+        import ml_dtypes  # It can take several times as long to import as NumPy.
+
+        return np.dtype(getattr(ml_dtypes, self.name))
 
     # Enum's own hash is a Python call, too slow for plan keys.
     __hash__ = object.__hash__

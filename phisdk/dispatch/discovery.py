@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -15,6 +14,9 @@ from phisdk.core.place import Place
 from phisdk.core.runtime import Runtime
 from phisdk.dispatch.backend import Backend, cause
 from phisdk.dispatch.plan_cache import forget_plans
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 GROUP = "phisdk"
 hookspec = pluggy.HookspecMarker(GROUP)
@@ -35,6 +37,8 @@ _LOCK = fork_safe_lock()
 
 @cache
 def _unloaded() -> list[EntryPoint]:
+    from importlib.metadata import entry_points  # A third of NumPy's time to import.
+
     return sorted(entry_points(group=GROUP), key=lambda entry: entry.name)
 
 

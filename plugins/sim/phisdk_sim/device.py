@@ -103,7 +103,7 @@ class SimDevice(Device):
 
     def launch(self, name: str, kernel: Callable[..., Any], *args: Any) -> None:
         if self._faults and (late := self._strike("launch")):
-            kernel, args = _raise, (late.error(),)
+            kernel, args = _raise, (late,)
         self.queue.submit(name, kernel, *args)
 
     @contextmanager
@@ -130,8 +130,8 @@ class SimDevice(Device):
         return None
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _raise(fault: Fault) -> None:
+    raise fault.error()
 
 
 class XpuDevice(SimDevice):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
 from phisdk.core.place import Place
 from phisdk.graph.program import Buffer, Program, Value
@@ -24,14 +24,15 @@ def _deaths(program: Program) -> defaultdict[int, list[Value]]:
     for node in program.nodes:
         for value in node.made:
             dying[last[value.buffer]].append(value)
+    for name, value in program.inputs.items():
+        if name in program.spent and value.buffer in last:
+            dying[last[value.buffer]].append(value)
     return dying
 
 
-def peak_bytes(program: Program, spent: Iterable[Value] = ()) -> Counter[Place]:
-    """The most that a run adds to each place's memory, freeing the `spent` inputs as it goes."""
-    dying, last = _deaths(program), last_uses(program) if spent else {}
-    for value in spent:
-        dying[last[value.buffer]].append(value)
+def peak_bytes(program: Program) -> Counter[Place]:
+    """The most that a run adds to each place's memory, freeing spent inputs as it goes."""
+    dying = _deaths(program)
     live: Counter[Place] = Counter()
     peak: Counter[Place] = Counter()
     for position, node in enumerate(program.nodes):

@@ -8,8 +8,7 @@ from phisdk.graph.program import Buffer, Node, Program, Value
 
 
 def drop_common(program: Program) -> Program:
-    updated = program.updated()
-    distinct = updated | program.returned()
+    updated, returned = program.updated(), program.returned()
     seen: dict[Any, Node] = {}
     same: dict[Buffer, Buffer] = {}
     nodes = []
@@ -17,11 +16,11 @@ def drop_common(program: Program) -> Program:
         if any(value.buffer in same for value in node.reads):
             node = node.mapped(lambda x: x.moved(same.get(x.buffer, x.buffer)))
         pure = not node.updates and not any(value.buffer in updated for value in node.reads)
-        if pure and not any(value.buffer in distinct for value in node.outputs):
+        if pure and not any(value.buffer in updated for value in node.outputs):
             # repr tells 0.0 from -0.0.
             key = (node.ctx, *[x if x.__class__ is Value else repr(x) for x in node.inputs])
             first = seen.setdefault(key, node)
-            if first is not node:
+            if first is not node and not any(x.buffer in returned for x in node.outputs):
                 pairs = zip(node.outputs, first.outputs, strict=True)
                 same.update((mine.buffer, theirs.buffer) for mine, theirs in pairs)
                 continue

@@ -50,7 +50,7 @@ def plan_workspace(program: Program) -> Workspace:
             addresses[value.buffer] = home, start
             nbytes = max(nbytes, start + size) if home == len(given) else nbytes
     held = nbytes + sum(value.meta.nbytes for value in program.outputs)
-    stepwise = peak_bytes(program, [program.inputs[name] for name in program.spent]).total()
+    stepwise = peak_bytes(program).total()
     return Workspace(nbytes, addresses, held - stepwise)
 
 

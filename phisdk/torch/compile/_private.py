@@ -11,11 +11,14 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 Overload = torch._ops.OpOverload
 storage_at = torch._C._construct_storage_from_data_pointer
+FUSED_MULTIPLY_ADD = inductor_prims.fma
+"""Dynamo spells an optimizer's `addcmul_` with it."""
 WITHOUT_EFFECT = (torch.ops.aten._assert_tensor_metadata.default,)
 
 __all__ = ["core_aten_decompositions", "get_decompositions"]

@@ -26,6 +26,8 @@ def decompositions() -> dict[Overload, Callable[..., Any]]:
         forms = [op for op in overloads(f"_foreach_{name}") if "out" not in op.name()]
         table |= dict.fromkeys(forms, partial(_each, name))
     table |= {op: partial(_unless_declined, rule) for op, rule in DECOMPOSITIONS.items()}
+    table[_private.FUSED_MULTIPLY_ADD] = lambda a, b, c: a * b + c
+    table[torch.ops.prims.convert_element_type.default] = lambda x, dtype: x.to(dtype, copy=True)
     return {op: rule for op, rule in table.items() if op not in LOWERINGS and op not in VIEWS}
 
 

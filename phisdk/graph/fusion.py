@@ -26,6 +26,17 @@ def fuse(program: Program, mode: Mode) -> Program:
     return program.with_nodes(_Fuser(program, mode).run())
 
 
+def fuses_whole(node: Node) -> bool:
+    """Whether an op without a kernel is better left whole for fusion than decomposed."""
+    return node.name == "cat" and _generates(node) and form_of(node.ctx) is not None
+
+
+def _generates(node: Node) -> bool:
+    ctx = node.ctx
+    here = all(meta.place is ctx.place for meta in ctx.tensors.values())
+    return here and bool(get_backend(ctx.place).kernels(None))
+
+
 class _Fuser:
     def __init__(self, program: Program, mode: Mode) -> None:
         self.nodes, self.mode = program.nodes, mode
@@ -47,10 +58,9 @@ class _Fuser:
         self.done: list[Node | None] = []
 
     def form(self, node: Node) -> Form | None:
-        ctx = node.ctx
-        here = all(meta.place is ctx.place for meta in ctx.tensors.values())
-        generates = bool(get_backend(ctx.place).kernels(None))
-        return form_of(ctx) if here and generates and select(ctx, self.mode).kernel else None
+        choice = select(node.ctx, self.mode)
+        runs_here = choice.kernel or (choice.route == "decomposition" and fuses_whole(node))
+        return form_of(node.ctx) if runs_here and _generates(node) else None
 
     def run(self) -> list[Node]:
         for position, node in enumerate(self.nodes):
@@ -115,7 +125,8 @@ class _Fuser:
         if not stored or self.as_epilogue(group, stored):
             return
         nodes = [member.node for member in group.members]
-        self.done += (len(nodes) > 1 and self.as_kernel(group, stored)) or nodes
+        alone = len(nodes) == 1 and select(nodes[0].ctx).kernel
+        self.done += (not alone and self.as_kernel(group, stored)) or nodes
 
     def as_kernel(self, group: Group, stored: list[Access]) -> list[Node]:
         """Nothing, if the backend declines it."""

@@ -17,20 +17,25 @@ from phisdk.graph.program import Buffer, Drawn, Node, Program, Value, allocation
 from phisdk.graph.recording import Recorder
 
 
-def inline(program: Program, mode: Mode) -> Program:
-    """Rewrites and decompositions become their parts, which can then fuse and be placed."""
-    return program.with_nodes(part for node in program.nodes for part in _parts(node, mode))
+def inline(program: Program, mode: Mode, decomposes: Callable[[Node], bool]) -> Program:
+    """Rewrites, and the decompositions that `decomposes` picks, become their parts."""
+    return program.with_nodes(x for node in program.nodes for x in _parts(node, mode, decomposes))
 
 
-def _parts(node: Node, mode: Mode) -> Iterator[Node]:
+def _parts(node: Node, mode: Mode, decomposes: Callable[[Node], bool]) -> Iterator[Node]:
     choice = select(node.ctx, mode)
     if choice.route == "allocate":
         yield from map(allocation, node.made)
-    elif choice.function and _stands_alone(node):
+    elif node.name == "cat" and len(node.inputs) == 1:
+        last = copying(node.reads[0], node.outputs[0], has_out=node.ctx.has_out)
+        yield replace(last, source=node.source)
+    elif (
+        choice.function and (choice.route == "rewrite" or decomposes(node)) and _stands_alone(node)
+    ):
         inputs = [_Typed(x, repr(x)) if x.__class__ is not Value else None for x in node.inputs]
         template = _expansion(node.ctx, choice.function, tuple(inputs))
         for part in splice(template, node.reads, node):
-            yield from _parts(part, mode)
+            yield from _parts(part, mode, decomposes)
     else:
         yield node
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from phisdk.dispatch.config import Mode
 from phisdk.graph.copies import drop_copies, update_in_place
-from phisdk.graph.folding import fold
-from phisdk.graph.fusion import fuse
+from phisdk.graph.folding import fold, settled_buffers
+from phisdk.graph.fusion import fuse, fuses_whole
 from phisdk.graph.inlining import inline
 from phisdk.graph.layouts import choose_layouts
-from phisdk.graph.placement import Fallback, place
+from phisdk.graph.placement import Fallback, is_heavy, place
 from phisdk.graph.program import Node, Program
 from phisdk.graph.recognition import recognise
 from phisdk.graph.redundancy import drop_common, drop_dead
@@ -32,10 +32,15 @@ class Optimized:
 def optimize(recorded: Program, mode: Mode) -> Optimized:
     program = drop_common(drop_dead(recorded))
     program = drop_copies(update_in_place(recognise(program, mode)), mode)
-    program = drop_dead(inline(claim_ops(program, mode), mode))
-    placed, fallbacks = place(program, mode)
-    if placed is not program:
-        program = drop_dead(inline(placed, mode))
+    # Other decompositions are placed whole, since the host may have a kernel for them.
+    program = drop_dead(inline(claim_ops(program, mode), mode, is_heavy))
+    program, fallbacks = place(program, mode)
+    settled = settled_buffers(program)
+
+    def decomposes(node: Node) -> bool:
+        return not fuses_whole(node) and not any(x.buffer in settled for x in node.made)
+
+    program = drop_dead(inline(program, mode, decomposes))
     program = drop_copies(choose_layouts(program, mode), mode)
     program, recipes, folded = fold(program)
     return Optimized(recorded, fuse(program, mode), recipes, folded, fallbacks)

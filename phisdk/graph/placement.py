@@ -19,8 +19,10 @@ from phisdk.graph.mincut import SECOND as DEVICE
 from phisdk.graph.mincut import cheapest_cut
 from phisdk.graph.program import Buffer, Node, Program, Value, copying
 
-_HEAVY = ("matmul", "conv", "attention")
-"""An op with one of these in its name stays on a device that has it."""
+
+def is_heavy(node: Node) -> bool:
+    """Whether it stays on a device that has it, whatever that moves."""
+    return any(word in node.name for word in ("matmul", "conv", "attention"))
 
 
 class Fallback(NamedTuple):
@@ -72,8 +74,7 @@ def _rule(node: Node, mode: Mode) -> _Rule:
             return _Rule.AS_RECORDED
     if ctx.place is CPU:
         return _Rule.HOST
-    heavy = any(word in node.name for word in _HEAVY)
-    return _Rule.DEVICE if heavy or mode.policy == "error" else _Rule.FREE
+    return _Rule.DEVICE if is_heavy(node) or mode.policy == "error" else _Rule.FREE
 
 
 def _side(place: Place) -> int:

@@ -203,8 +203,8 @@ def copysign(x: Expr, y: Expr) -> Expr:
 @pointwise(INEXACT)
 def lerp(x: Expr, end: Expr, weight: Expr) -> Expr:
     """x + weight * (end - x), exact at both ends."""
-    gap = end - x
-    return s.where(s.call("abs", weight) < 0.5, x + weight * gap, end - gap * (1 - weight))
+    near = s.call("abs", weight) < 0.5
+    return s.where(near, x, end) + s.where(near, weight, weight - 1) * (end - x)
 
 
 @pointwise(NUMERIC, samples=[Sample((3, 5), (5,), (3, 1), value=2)])

@@ -17,7 +17,7 @@ from phisdk.dispatch.params import Input, Ints
 from phisdk.dispatch.samples import Sample
 from phisdk.ops import reductions
 from phisdk.ops import scalar as s
-from phisdk.ops._declare import FLOAT, REAL_NUMERIC, per_dim, require, require_kind
+from phisdk.ops._declare import FLOAT, REAL_NUMERIC, per_dim, refuse_float8, require, require_kind
 from phisdk.ops._taps import adaptive_taps
 from phisdk.ops._windows import Window, image_strides, peak_and_position
 from phisdk.ops.creation import iota
@@ -58,7 +58,7 @@ def _max_pools(rank: int, samples: Sequence[Sample]) -> tuple[OpFunction, OpFunc
         ceil_mode: bool = False,
     ) -> Result:
         """The largest value in each window."""
-        require_kind(x.dtype, REAL_NUMERIC)
+        refuse_float8(require_kind(x.dtype, REAL_NUMERIC))
         attrs = {"stride": stride, "padding": padding, "dilation": dilation, "ceil_mode": ceil_mode}
         return _pooled(x, rank, kernel_size, **attrs)
 

@@ -17,7 +17,7 @@ _UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.mi
 _RUN = 64
 """Terms added one after another. Rounding error grows with it."""
 _DOT_RUN = 4096
-"""BLAS keeps 32 or more partial sums, so its runs can be longer."""
+"""On contiguous rows BLAS keeps 32 or more partial sums, so its runs can be longer."""
 _ONES = {np.dtype(kind): np.ones(_DOT_RUN, kind) for kind in (np.float32, np.float64)}
 
 
@@ -81,9 +81,11 @@ def row_peaks(ufunc: np.ufunc, x: Array) -> Array:
 
 def row_sums(x: Array, y: Array = None) -> Array:
     """The sum of each row of `x`, or of `x * y`, in float32 or float64."""
-    length = x.shape[-1]
-    if length <= _DOT_RUN:
+    length, size = x.shape[-1], x.itemsize
+    packed = x.strides[-1] == size and (y is None or y.strides[-1] == size)
+    run = _DOT_RUN if packed else _RUN
+    if length <= run:
         return np.vecdot(x, _ONES[x.dtype][:length] if y is None else y)[..., None]
-    factors, left = [x] if y is None else [x, y], length % _DOT_RUN
-    runs = row_sums(*(t[..., left:].reshape(*x.shape[:-1], -1, _DOT_RUN) for t in factors))
-    return np.add.reduce(runs, -2) + row_sums(*(t[..., :left] for t in factors))
+    factors, left = [x] if y is None else [x, y], length % run
+    runs = row_sums(*(t[..., left:].reshape(*x.shape[:-1], -1, run) for t in factors))
+    return row_sums(runs[..., 0]) + row_sums(*(t[..., :left] for t in factors))

@@ -12,15 +12,18 @@ from phisdk.graph.program import Value
 
 def cargo_for(views: Iterable[Value]) -> dict[Value, Value]:
     """For each view of one buffer, what is moved for it. Views that overlap share one move."""
+    views = dict.fromkeys(views)
+    if len(views) == 1 and all(view.meta.is_dense for view in views):
+        return {view: view for view in views}
     clusters: list[list[Value]] = []
     end = 0
-    for view in sorted(dict.fromkeys(views), key=attrgetter("meta.dtype.name", "start")):
+    for view in sorted(views, key=attrgetter("meta.dtype.name", "start")):
         if not clusters or view.start >= end or view.meta.dtype is not clusters[-1][0].meta.dtype:
             clusters.append([])
             end = 0
         clusters[-1].append(view)
         end = max(end, view.end)
-    found = {}
+    found: dict[Value, Value] = {}
     for cluster in clusters:
         parts, first = list(map(compact, cluster)), cluster[0]
         span = (max(view.end for view in cluster) - first.start) // first.meta.dtype.itemsize

@@ -67,7 +67,8 @@ def _steps(node: Node, names: Names) -> Iterator[Launch | Transfer]:
         return
     explained = explain_context(ctx)
     is_move = explained.choice.route == "move"
-    before, after = [], []
+    before: list[Transfer] = []
+    after: list[Transfer] = []
     for argument, step in explained.transforms:
         weight = argument in ctx.op.weights and step.kind != "number"
         reason = node.note or "the program asks for it"

@@ -44,7 +44,8 @@ def settled_buffers(program: Program) -> set[Buffer]:
 def fold(program: Program) -> tuple[Program, dict[str, Recipe], list[Node]]:
     """The rest of the program, recipes for its new inputs, and the nodes that those run."""
     settled = settled_buffers(program)
-    folded, rest = [], []
+    folded: list[Node] = []
+    rest: list[Node] = []
     for node in program.nodes:
         (folded if node.made and node.made[0].buffer in settled else rest).append(node)
     if not folded:

@@ -176,7 +176,8 @@ def _wired(wiring: tuple[tuple[Form, Any], ...], results: Any) -> tuple[Expr, ..
     """A source is a slot, an expression, or the position of a member and of one of its outputs."""
     made: list[tuple[Expr, ...]] = []
     for form, sources in wiring:
-        bound, unrounded = {}, set()
+        bound: dict[Expr, Expr] = {}
+        unrounded: set[Expr] = set()
         for leaf, source in zip(form.leaves, sources, strict=True):
             if isinstance(source, int):
                 bound[leaf] = Expr(

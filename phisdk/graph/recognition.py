@@ -122,7 +122,8 @@ def _folded_batch_norm(matcher: Matcher, root: Node) -> Found:
 def _normalised(
     convolve: Any, attrs: Any, eps: float, x: Tensor, weight: Tensor, *rest: Any
 ) -> Any:
-    bias, mean, var, gain, shift = (t if t is None else t.astype(t.dtype.compute) for t in rest)
+    wide: list[Any] = [t if t is None else t.astype(t.dtype.compute) for t in rest]
+    bias, mean, var, gain, shift = wide
     scale = ops.rsqrt(var + eps) if gain is None else ops.rsqrt(var + eps) * gain
     bias = (-mean if bias is None else bias - mean) * scale
     bias = bias if shift is None else bias + shift

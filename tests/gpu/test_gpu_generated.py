@@ -103,6 +103,11 @@ def test_a_transposing_sum(place):
     assert_matches(to_phisdk(x, place) + to_phisdk(y, place).mT, x + y.mT, **EXACT)
 
 
+def test_inverting_unsigned_bits(place):
+    x = randint(0, 256, 9, dtype=torch.uint8)
+    assert_matches(ops.bitwise_not(to_phisdk(x, place)), ~x)
+
+
 def test_signed_zeros_survive(place):
     x = to_phisdk(torch.tensor([0.0, -0.0]), place)
     assert to_torch(-x).signbit().tolist() == [True, False]

@@ -49,7 +49,7 @@ def check(device, steps, compiled=False):
 def test_training_uses_the_written_kernels(place):
     with phisdk.trace() as trace:
         check(phisdk.torch.device(place), steps=2)
-    assert {"log_softmax_backward", "norm_backward", "adamw_"} <= set(trace.launches)
+    assert {"attention_backward", "norm_backward", "adamw_"} <= set(trace.launches)
 
 
 @pytest.mark.slow

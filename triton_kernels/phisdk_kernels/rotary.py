@@ -65,6 +65,7 @@ def plan_rotary(
     if rows.width == 1:  # an axis of one pair has lost its stride
         arguments |= {n: (*arguments[n][:2], s.strides[-1]) for n, s in (("out", out), ("x", x))}
     call = Call(
-        rotate_pairs, rows.tiles(tiling), INTERLEAVED=interleaved, INVERSE=inverse, **arguments
-    )
+        rotate_pairs, rows.tiles(tiling), INTERLEAVED=interleaved, INVERSE=inverse, maxnreg=128,
+        **arguments,
+    )  # fmt: skip
     return Plan(machine, list(rows.buffers.values()), [call])

@@ -156,6 +156,11 @@ def _constant(dtype: Any) -> Callable[[Any, float], Any]:
     return lambda builder, value: _handle(np.array([value]), dtype)
 
 
+def _all_ones(builder: Any, dtype: Any) -> Any:
+    """Triton 3.6 writes -1, which NumPy refuses for an unsigned type."""
+    return TensorHandle(~np.zeros(1, numpy_dtype(dtype)), dtype.scalar)
+
+
 def patches() -> Iterator[Patch]:
     methods = {
         "binary_op": _binary,
@@ -169,6 +174,7 @@ def patches() -> Iterator[Patch]:
         "create_minnumf": lambda builder, x, y: _binary(builder, x, y, np.fmin),
         "create_maxnumf": lambda builder, x, y: _binary(builder, x, y, np.fmax),
         "create_erf": lambda builder, x: _handle(_through_torch(torch.erf, _values(x)), x.dtype),
+        "get_all_ones_value": _all_ones,
         "get_bf16": _constant(tl.bfloat16),
         "get_fp8e4nv": _constant(tl.float8e4nv),
         "get_fp8e5": _constant(tl.float8e5),

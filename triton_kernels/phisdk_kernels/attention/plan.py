@@ -260,5 +260,6 @@ class _Layout:
             "BLOCK_N": tiling.n,
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
+            "maxnreg": 255 if problem.dtype == torch.float32 else None,
             "wide": self.wide,
         }

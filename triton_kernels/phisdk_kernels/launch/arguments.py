@@ -34,7 +34,8 @@ TRITON_TYPES = {
 _SCALARS = (torch.bool, torch.int32, torch.int64, torch.uint64, torch.float32, torch.float64)
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 # Triton's default for fusing a multiply and an add changes between versions.
-_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
+# Without `maxnreg`, NVIDIA's assembler may spill a few registers to fit in one more program.
+_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True, "maxnreg": None}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -52,7 +52,12 @@ def replace_engine(engine: Any) -> None:
 def replace_accelerator_calls(**calls: Callable[..., Any]) -> None:
     """Answer the C++ functions behind `torch.accelerator`, named without their prefix."""
     for name, call in calls.items():
-        setattr(_C, f"_accelerator_{name}", call)
+        setattr(_C, f"_accelerator_{name}", _hidden_call(call))
+
+
+def _hidden_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled code calls these itself, so Dynamo would recurse if it compiled them too."""
+    return hidden_from_dynamo(lambda *args: function(*args))
 
 
 def schema(op: Overload) -> Any:

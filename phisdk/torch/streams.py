@@ -9,10 +9,12 @@ import torch
 
 from phisdk.core.errors import PreconditionError
 from phisdk.dispatch.discovery import get_runtime
+from phisdk.torch import _private
 from phisdk.torch.devices import device_of, place_of
 
 
 class Stream(torch.Stream):
+    @_private.hidden_from_dynamo
     def __new__(cls, device: Any = None, priority: int = 0) -> Stream:
         return super().__new__(cls, device_of(place_of(device)))
 

@@ -28,7 +28,7 @@ def tied(device):
     "duplicate",
     deepcopy=copy.deepcopy,
     saved=reloaded,
-    legacy=lambda value: reloaded(value, zipped=False),
+    legacy=lambda value: reloaded(value, zipped=False, weights_only=False),
     pickle=lambda value: pickle.loads(pickle.dumps(value)),
 )
 def test_duplicates_keep_values_strides_and_sharing(second_device, duplicate):

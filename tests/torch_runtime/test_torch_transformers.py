@@ -76,11 +76,12 @@ class SeedEachStep(transformers.TrainerCallback):
 
 
 def fine_tune(model, tokens, device, folder, steps, resume=None):
-    """The loss at each step. A checkpoint is saved halfway."""
+    """The loss at each step. A run in a folder named "whole" saves a checkpoint halfway."""
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=device == "cpu",
         max_steps=steps,
+        save_strategy="steps" if folder.name == "whole" else "no",
         save_steps=steps // 2,
         logging_steps=1,
         per_device_train_batch_size=2,

@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import phisdk
 import phisdk.torch
+from phisdk.dispatch.op import OPS
 from support import op_db_checks as checks
 from support.op_db_suites import MAIN_SUITE, SUITES, core_overloads
 
@@ -38,6 +39,11 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
+def is_core(name):
+    """Our own ops count too, since Core ATen is lowered to them."""
+    return name in CORE or name in OPS
+
+
 def judge_sample(entry, sample, suite, device):
     try:
         with phisdk.config(fallback="allow"), phisdk.trace() as trace:
@@ -52,7 +58,7 @@ def judge_sample(entry, sample, suite, device):
         return Verdict("raises", f"{error!r} at {where} for {sample.summary()}")
     reasons = {name: f"{name} ({reason})" for name, reason in trace.reasons.items()}
     # A device that stores no complex numbers cannot compute on them, whatever the op.
-    core = [text for name, text in reasons.items() if name in CORE and "complex" not in text]
+    core = [text for name, text in reasons.items() if is_core(name) and "complex" not in text]
     if core and suite == MAIN_SUITE:
         return Verdict("core falls back", f"{', '.join(core)} for {sample.summary()}")
     return Verdict("fallback", ", ".join(reasons.values())) if reasons else Verdict("native")

@@ -86,6 +86,9 @@ def movement(device, rank, size):
 
         dist.gather(mine[0], list(received) if rank == 1 else None, dst=1)
         same(received, everyone[:, 0] if rank == 1 else everyone[:, rank])
+        if hasattr(dist, "gather_single"):
+            dist.gather_single(mine[1], received if rank == 1 else None, dst=1)
+            same(received, everyone[:, 1] if rank == 1 else everyone[:, rank])
         dist.scatter(received[0], list(mine) if rank == 0 else None, src=0)
         same(received[0], everyone[0, rank])
 

@@ -77,6 +77,10 @@ class PhiGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return TYPE
 
+    def _get_backend(self, device: Any) -> Any:
+        """For Python callers, who ask what it supports. C++ must never give gloo a phi tensor."""
+        return self._gloo
+
     def shutdown(self) -> None:
         while self._plugins:
             self._plugins.popitem()[1].close()
@@ -177,6 +181,11 @@ class PhiGroup(dist.ProcessGroup):
     def gather(self, outs: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
         parts = self._only_for(opts.rootRank, tensors[0])
         return self.alltoall(outs[0] if outs else self._only_for(-1, tensors[0]), parts)
+
+    def gather_single(self, out: Tensor, tensor: Tensor, opts: Any) -> Work:
+        is_root = opts.rootRank == self.rank()
+        outs = [list(out.view(self.size(), *tensor.shape))] if is_root else []
+        return self.gather(outs, [tensor], opts)
 
     def scatter(self, outs: Tensors, parts: Sequence[Tensors], opts: Any) -> Work:
         targets = self._only_for(opts.rootRank, outs[0])

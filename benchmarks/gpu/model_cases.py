@@ -76,7 +76,7 @@ class Decode(Infer):
         self.register_buffer("position", torch.tensor([length - 1]))
         self.register_buffer("mask", torch.ones(1, 1, 1, length, dtype=torch.bool))
 
-    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         keys, values = getattr(self, f"keys{layer}"), getattr(self, f"values{layer}")
         return keys.index_copy_(2, self.position, key), values.index_copy_(2, self.position, value)
 

@@ -1,6 +1,8 @@
 """A small language model trains on the plugin as it does on PyTorch's CPU."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
@@ -8,8 +10,10 @@ torch = pytest.importorskip("torch")
 
 import phisdk
 import phisdk.torch
+from support.gpu_places import PLACES
 
 F, nn = torch.nn.functional, torch.nn
+on_the_host = pytest.mark.parametrize("place", PLACES[:-1], indirect=True)
 
 
 class Model(nn.Module):
@@ -46,6 +50,7 @@ def check(device, steps, compiled=False):
     torch.testing.assert_close(found, train(model, tokens, steps), rtol=1e-3, atol=1e-4)
 
 
+@on_the_host
 def test_training_uses_the_written_kernels(place):
     with phisdk.trace() as trace:
         check(phisdk.torch.device(place), steps=2)
@@ -53,6 +58,7 @@ def test_training_uses_the_written_kernels(place):
 
 
 @pytest.mark.slow
+@on_the_host
 def test_compiled_training_uses_flash_attention(place):
     torch.compiler.reset()
     with phisdk.trace() as trace:
@@ -64,3 +70,11 @@ def test_compiled_training_uses_flash_attention(place):
 def test_compiled_training_on_cuda_tensors(gpu):
     """Long enough for the forward and backward graphs to be captured and replayed."""
     check("cuda", steps=8, compiled=True)
+
+
+@pytest.mark.gpu
+def test_training_on_the_phi_device(gpu):
+    """In a process of its own, since opening phi takes the accelerator's role away from cuda."""
+    code = f"from {__name__} import *; check(phisdk.torch.device('gpu'), steps=2)"
+    path = f"import sys; sys.path[:] = {sys.path!r}"
+    subprocess.run([sys.executable, "-c", f"{path}; {code}"], check=True)

@@ -80,7 +80,7 @@ class AttentionProblem:
 
     def _narrow(self) -> AttentionTiling | None:
         if self.dtype == torch.float32:
-            return _FLOAT32[self.padded_width]
+            return _FLOAT32[self.padded_width] if self.aligned else _T(16, 16, 8, 1)
         if not self.aligned:
             return _UNALIGNED[self.padded_width]
         return _ANY_MASK[self.padded_width] if self.mask_form == "any" else None

@@ -27,7 +27,6 @@ from suite.measure import Case  # noqa: E402
 import phisdk  # noqa: E402
 
 PLACES = ("cpu", "sim", "opencl")
-PLOTTED = 60
 Row = dict[str, Any]
 
 
@@ -76,22 +75,26 @@ def table(rows: list[Row]) -> Table:
 
 
 def plot(rows: list[Row], path: Path) -> None:
-    """The rows that have a goal, less the ops that are furthest within theirs."""
+    """The rows that have a goal: each op by its worst, and beside them the rest."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if "gap" in row]
-    rows = [row for row in rows if row["goal"]] or rows
-    rows = sorted(rows, key=lambda row: row["case"].startswith("op "))[:PLOTTED]
-    rows.sort(key=lambda row: row["gap"])
-    figure = Figure((8, 1 + 0.2 * len(rows)), layout="constrained")
-    axes, labels = figure.subplots(), [row["case"] for row in rows]
-    colors = ["tab:red" if row["holds"] is False else "tab:blue" for row in rows]
-    axes.barh(labels, [row["gap"] - 1 for row in rows], left=1, color=colors)
-    axes.plot([row["goal"] or np.nan for row in rows], labels, "k|", label="goal")
-    axes.set(xscale="log", xlabel="phisdk / peer (less is better)", ymargin=0.01)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.tick_params(labelsize=8)
-    axes.legend(loc="lower right")
+    rows = sorted((row for row in rows if "gap" in row), key=lambda row: row["gap"])
+    panels: dict[bool, dict[str, Row]] = {}
+    for row in [row for row in rows if row["goal"]] or rows:
+        group, name, *_ = row["case"].split()
+        panels.setdefault(group == "op", {})[name if group == "op" else row["case"]] = row
+    height = 1 + 0.18 * max(map(len, panels.values()), default=0)
+    figure = Figure((6 * len(panels) or 6, height), layout="constrained")
+    for position, is_op in enumerate(sorted(panels), 1):
+        shown = sorted(panels[is_op].values(), key=lambda row: row["gap"])
+        axes, labels = figure.add_subplot(1, len(panels), position), [row["case"] for row in shown]
+        colors = ["tab:red" if row["holds"] is False else "tab:blue" for row in shown]
+        axes.barh(labels, [row["gap"] - 1 for row in shown], left=1, color=colors)
+        axes.plot([row["goal"] or np.nan for row in shown], labels, "k|", label="goal")
+        axes.set(xscale="log", xlabel="phisdk / peer (less is better)", ymargin=0.01)
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+        axes.tick_params(labelsize=8)
+        axes.legend(loc="lower right")
     figure.savefig(path)
 
 
@@ -117,6 +120,7 @@ def main() -> int:
     if args.json:
         versions = {module.__name__: module.__version__ for module in (np, torch)}
         machine = {"platform": platform.platform(), "python": platform.python_version()}
+        machine["blas_kernels"] = os.environ.get("OPENBLAS_CORETYPE", "as detected")
         report = {"machine": machine | versions, "rows": rows}
         args.json.write_text(
             json.dumps(report | {"not_reached": [c.label for c in cases]}, indent=1)

@@ -37,15 +37,14 @@ class Blocks:
         order, self.regroups = _order(formula, strides.values())
         self._merge(formula, order, strides, [node for node in nodes if node.kind == "index"])
 
-        steps = [node for node in nodes if node.args or node in self.counters]
-        self.pieces = pieces(self.shape, self._block(steps))
+        self.roots = scalar.rewrite(formula.outputs, self._count_from_block)
+        self.pieces = pieces(self.shape, self._block(formula))
         self.sizes = [[part.stop - part.start for part in parts] for parts in self.pieces]
         self.views = {}
         for at, walk in strides.items():
             if metas[at].ndim or at < self.count:
                 view = _viewer(formula, metas[at], walk, order, self._own(at, self.shape))
                 self.views[at] = view, self._pieces(at)
-        self.roots = scalar.rewrite(formula.outputs, self._count_from_block)
         self.program = cache(self._program)
 
     def _merge(
@@ -77,16 +76,17 @@ class Blocks:
                 position = position + (steps if stride == 1 else steps * stride)
         return position
 
-    def _block(self, steps: list[Expr]) -> Shape:
+    def _block(self, formula: Formula) -> Shape:
         least = [1] * (len(self.shape) - 1) + [_RUN]
         crossed = [s.index(1) for s in self.strides.values() if s[-1] > 1 and 1 in s]
         crossed = [] if self.regroups else crossed
-        if not (crossed or self.regroups) and len(steps) <= 1 and all(map(_needs_no_memory, steps)):
+        if not (crossed or self.regroups) and is_one_pass(formula):
             return self.shape
         for dim in [*crossed, -1] if crossed else []:
             least[dim] = _TILE
         for axis in self.axes:
             least[axis] = self.shape[axis]
+        steps = (node for node in scalar.walk(self.roots) if node.args or node.kind == "index")
         widest = max([4, *(node.dtype.itemsize for node in steps)])
         return block_shape(self.shape, _TILE * _TILE if crossed else BLOCK * 4 // widest, least)
 
@@ -127,10 +127,15 @@ def _order(formula: Formula, strides: Iterable[Shape]) -> tuple[Shape, bool]:
     return order, False
 
 
-def _needs_no_memory(node: Expr) -> bool:
-    if node.kind == "cast":
-        return is_plain(node.args[0].dtype, node.dtype, BLOCK)
-    return node.kind not in ("index", "where", "pow")
+def is_one_pass(formula: Formula) -> bool:
+    """Whether it makes no temporary, so that blocks would gain nothing."""
+    steps = [node for node in scalar.walk(formula.outputs) if node.args or node.kind == "index"]
+    return len(steps) <= 1 and all(
+        is_plain(node.args[0].dtype, node.dtype, BLOCK)
+        if node.kind == "cast"
+        else node.kind not in ("index", "where", "pow")
+        for node in steps
+    )
 
 
 def _viewer(

@@ -10,7 +10,7 @@ import numpy as np
 
 from phisdk.plugin import Expr, Formula, KernelContext, Launch, TensorMeta, scalar
 from phisdk_cpu.arrays import BLOCK, FEW
-from phisdk_cpu.blocks import SHORT, Blocks
+from phisdk_cpu.blocks import SHORT, Blocks, is_one_pass
 from phisdk_cpu.intrinsics import simplify
 from phisdk_cpu.program import compile_formula
 
@@ -31,15 +31,23 @@ def evaluator(formula: Formula, outputs: Sequence[TensorMeta], inputs: Sequence[
         return simplify(node)
 
     formula = Formula(shape, axes, scalar.rewrite(formula.outputs, settle))
-    rows_last = not axes or (axes == (len(shape) - 1,) and shape[-1] > SHORT)
-    # Merging dimensions also leaves room under NumPy's limit on them for the reducers to add some.
-    if math.prod(shape) > (1 if len(shape) > 32 else BLOCK if rows_last else FEW):
+    in_order = all(meta.is_contiguous for meta in (*outputs, *inputs) if meta)
+    if math.prod(shape) > _most_at_once(formula, in_order):
         return Blocks(formula, outputs, inputs).launch
     given = [meta and (meta.dtype if meta.is_number else meta.shape) for meta in inputs]
     kept = [meta.shape if meta.ndim == len(shape) else formula.row_shape for meta in outputs]
-    in_order = all(meta.is_contiguous for meta in (*outputs, *inputs) if meta)
     launch = compile_formula(formula, kept, given, in_order and math.prod(shape) <= FEW)
     if all(meta.ndim == len(shape) for meta in outputs):
         return launch
     count = len(outputs)
     return lambda *data: launch(*map(np.ndarray.reshape, data[:count], kept), *data[count:])
+
+
+def _most_at_once(formula: Formula, in_order: bool) -> float:
+    """Up to how many elements NumPy is best given the operands as they are."""
+    rank, axes = len(formula.shape), formula.axes
+    if not axes:
+        return math.inf if in_order and is_one_pass(formula) else BLOCK
+    if rank > 32:
+        return 1  # Reducers add dimensions, of which NumPy has only so many.
+    return BLOCK if axes == (rank - 1,) and formula.shape[-1] > SHORT else FEW

@@ -12,6 +12,7 @@ from phisdk.ops.scalar import REDUCTIONS, Expr, walk
 
 Step = int | str
 """A stride in elements: 0, 1, or the name of a run-time integer."""
+_COSTLY = frozenset(["exp", "expm1", "log", "log1p", "pow", "sin", "cos", "tanh", "erf"])
 
 
 class Operand(NamedTuple):
@@ -122,6 +123,28 @@ class Loops:
                 stages.setdefault(depth[node], []).append(node)
                 depth[node] += 1
         return [stages[level] for level in sorted(stages)]
+
+    @cached_property
+    def worth_keeping(self) -> list[list[Expr]]:
+        """For each pass, the costly values along the row that a later pass would compute again."""
+        passes = [[node.args[0] for node in stage] for stage in self.stages]
+        passes.append([root for store in self.stores for root in store.roots])
+        seen: set[Expr] = set()
+        costly: set[Expr] = set()
+        found = []
+        for position, roots in enumerate(passes[:-1]):
+            fresh = [node for node in walk(roots) if node in self.varying and node not in seen]
+            seen.update(fresh)
+            costly.clear()
+            for node in fresh:
+                if node.kind in _COSTLY or not costly.isdisjoint(node.args):
+                    costly.add(node)
+            later = {root for roots in passes[position + 1 :] for root in roots}
+            for node in reversed(self.nodes):
+                if node in later and node not in seen and node.kind not in REDUCTIONS:
+                    later.update(node.args)
+            found.append([node for node in fresh if node in costly and node in later])
+        return found
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,20 @@ def test_reductions_in_each_schedule(check, shape, dim):
     check(ops.argmax, torch.argmax, x, dim)
 
 
+def test_costly_values_carry_over_between_passes(check):
+    def body(x):
+        bent = scalar.tanh(x)
+        weight = scalar.exp(bent - scalar.amax(bent))
+        return bent + weight / scalar.sum(weight)
+
+    def theirs(x):
+        return x.tanh() + x.tanh().softmax(1)
+
+    # The second has rows too long to keep.
+    for shape in [(9, 2100), (9, 9000)]:
+        check(lambda x: ops.fused(body, x, axes=(1,), out=x), theirs, torch.randn(shape))
+
+
 def test_reductions_over_separate_axes(check):
     def variance(x):
         return ops.var(x, (0, 2))

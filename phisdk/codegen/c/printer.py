@@ -41,15 +41,20 @@ def _reduce(nest: Nest, stage: int) -> None:
     if nest.form.split:
         _reduce_in_parts(nest, stage, totals)
     else:
-        _accumulate(nest, totals)
+        worth = nest.loops.worth_keeping[stage] if nest.form.kept else []
+        kept = {node: f"kept{stage}_{i}" for i, node in enumerate(worth)}
+        nest.add(*(f"{TYPES[node.dtype]} {name}[{nest.form.kept}];" for node, name in kept.items()))
+        _accumulate(nest, totals, kept)
+        nest.known |= {node: f"{name}[at + k]" for node, name in kept.items()}
     nest.known |= {x.node: x.leaving(total) for x, total in totals.items()}
 
 
-def _accumulate(nest: Nest, totals: dict[Accumulator, str]) -> None:
+def _accumulate(nest: Nest, totals: dict[Accumulator, str], kept: dict[Expr, str]) -> None:
     with nest.runs(SIMD_BLOCK if nest.simd and not nest.abreast else BLOCK):
         blocks = {x: nest.per_row(x.type, x.identity) for x in totals}
         with nest.each_element():
             items = nest.values(*(x.node.args[0] for x in totals))
+            nest.add(*(f"{name}[at + k] = {nest.known[node]};" for node, name in kept.items()))
             for x, item in zip(totals, items, strict=True):
                 with nest.block():
                     nest.add(f"const {x.type} entering = {x.entering(item)};")
@@ -67,7 +72,7 @@ def _reduce_in_parts(nest: Nest, stage: int, totals: dict[Accumulator, str]) -> 
         for slot, x in enumerate(totals, before)
     }
     with nest.block(f"if (stage == {stage})"):
-        _accumulate(nest, totals)
+        _accumulate(nest, totals, {})
         with nest.each_row():
             nest.add(*(f"{cells[x]}[part * rows + {row}] = {totals[x]};" for x in totals))
         nest.add("continue;")

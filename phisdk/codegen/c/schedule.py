@@ -29,6 +29,8 @@ class Form(NamedTuple):
     """If not zero, an item walks up to this many neighbouring rows abreast."""
     split: bool = False
     """Each row is cut into `parts`, and the kernel runs once for each `stage`."""
+    kept: int = 0
+    """If not zero, costly values are kept between passes in private arrays of this length."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,9 @@ def schedule(lowered: Lowered, target: CTarget, in_place: bool) -> Schedule:
         form = form._replace(split=True)
         values |= {"parts": parts, "part_length": -(-length // parts)}
         scratch = 8 * rows * parts * sum(map(len, loops.stages))
+    elif form.simd and not form.lanes and (count := sum(map(len, loops.worth_keeping))):
+        room = target.private_bytes // (8 * count)
+        form = form._replace(kept=room if length <= room else 0)
     return Schedule(loops, form, items * parts, values, scratch)
 
 

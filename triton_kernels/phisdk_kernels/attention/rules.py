@@ -80,7 +80,7 @@ class AttentionProblem:
 
     def _narrow(self) -> AttentionTiling | None:
         if self.dtype == torch.float32:
-            return _FLOAT32[self.padded_width] if self.aligned else _T(16, 16, 8, 1)
+            return _FLOAT32[self.padded_width if self.aligned else WIDEST_HEAD]
         if not self.aligned:
             return _UNALIGNED[self.padded_width]
         return _ANY_MASK[self.padded_width] if self.mask_form == "any" else None
@@ -102,7 +102,8 @@ class AttentionProblem:
             block = snug_block(max(self.queries * self.group, self.keys), 512)
             return _T(block, block, 4, 1)
         tiling = self._narrow() or _HALF_BACKWARD[self.padded_width]
-        if self.mask and self.mask != torch.bool and self.padded_width > 64:
+        wide_and_added = self.mask != torch.bool and self.padded_width > 64
+        if self.mask and (wide_and_added or self.dtype == torch.float32):
             tiling = tiling._replace(n=16)  # a tile of the mask takes the registers left
         return self._fitted(machine, tiling, held=2)
 

@@ -1,6 +1,5 @@
 """Pretrained models give the CPU's answers."""
 
-import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -8,7 +7,6 @@ transformers = pytest.importorskip("transformers")
 
 import phisdk
 import phisdk.torch
-from phisdk.cli.models.inputs import read_image
 
 pytestmark = pytest.mark.models
 
@@ -35,8 +33,9 @@ def test_distilgpt2_generates_the_same_greedy_tokens():
 def resnet():
     """The model, an image, and the CPU's logits."""
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    pixels = torch.tensor(np.array(read_image(None).resize((224, 224)))).permute(2, 0, 1)
-    image = (pixels[None] / 64 - 2).contiguous()
+    steps = torch.linspace(-1, 1, 224)
+    rings = torch.hypot(steps[:, None], steps) * torch.tensor([9, 14, 23]).view(1, 3, 1, 1)
+    image = 2 * rings.sin()
     return model, image, model(image).logits
 
 

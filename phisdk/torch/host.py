@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from phisdk.core.meta import TensorMeta
+from phisdk.core.errors import OutOfRangeError
 from phisdk.core.place import CPU
 from phisdk.core.runtime import HOST
 from phisdk.core.shapes import Shape
 from phisdk.core.storage import Storage
 from phisdk.core.tensor import Tensor
-from phisdk.torch.tensors import DATA_TYPES, OpaqueTensorError
+from phisdk.torch.tensors import OpaqueTensorError, meta_for
 
 
 def span(shape: Shape, strides: Shape) -> int:
@@ -44,20 +44,21 @@ class _Bytes:
 _NOWHERE = ctypes.c_int64()
 
 
-def borrow_memory(tensor: torch.Tensor) -> Storage:
+def borrow_memory(tensor: torch.Tensor, nbytes: int | None = None) -> Storage:
     """The bytes of a CPU tensor, from its first element to its last, for the length of a call."""
-    start, end = byte_range(tensor)
+    if nbytes is None:
+        nbytes = span(tensor.shape, tensor.stride()) * tensor.itemsize
     storage = tensor.untyped_storage()
-    if end > max(start, storage.nbytes()):
-        raise RuntimeError(f"a tensor lies outside its storage of {storage.nbytes()} bytes")
-    handle = np.asarray(_Bytes(storage, tensor.data_ptr(), end - start))
-    return Storage(HOST, handle, end - start, shared=True)
+    if nbytes and tensor.storage_offset() * tensor.itemsize + nbytes > storage.nbytes():
+        raise OutOfRangeError(f"a tensor lies outside its storage of {storage.nbytes()} bytes")
+    return Storage(
+        HOST, np.asarray(_Bytes(storage, tensor.data_ptr(), nbytes)), nbytes, shared=True
+    )
 
 
 def borrow(tensor: torch.Tensor) -> Tensor:
     """A phisdk tensor over a CPU tensor's memory, for the length of a call."""
-    dtype = DATA_TYPES.get(tensor.dtype)
-    if dtype is None or tensor.is_conj() or tensor.is_neg():
-        raise OpaqueTensorError(f"no kernel reads this {tensor.dtype} tensor as it is")
-    meta = TensorMeta(CPU, dtype, tuple(tensor.shape), tensor.stride())
-    return Tensor(meta, borrow_memory(tensor))
+    if tensor.is_conj() or tensor.is_neg():
+        raise OpaqueTensorError("it is lazily conjugated or negated")
+    meta = meta_for(CPU, tensor.dtype, tensor.shape, tensor.stride())
+    return Tensor(meta, borrow_memory(tensor, meta.span * tensor.itemsize))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from phisdk.core.dtype import DataType
 from phisdk.core.errors import InvalidArgumentError, NoKernelError
 from phisdk.core.layout import DataLayout
 from phisdk.core.meta import TensorMeta
@@ -68,9 +69,14 @@ def _operand(value: Any) -> Any:
         return value
     if _private.is_zero_tensor(value):
         return 0
-    if value.device.type not in ("cpu", TYPE):
-        raise NoKernelError(f"copy between {value.device} and a {TYPE} device by way of the CPU")
-    return host.borrow(value) if value.is_cpu else unwrap(value)
+    if value.is_cpu:
+        return host.borrow(value)
+    try:
+        return unwrap(value)
+    except InvalidArgumentError:
+        if value.device.type == TYPE:
+            raise
+    raise NoKernelError(f"copy between {value.device} and a {TYPE} device by way of the CPU")
 
 
 def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
@@ -112,22 +118,26 @@ def clone(tensor: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
     return _composite_clone(tensor, memory_format=memory_format)
 
 
-def to_copy(tensor: Any, **options: Any) -> torch.Tensor:
-    options.pop("non_blocking", None)
-    dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
-    plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
-    if plain and device.type == TYPE and options.get("memory_format") in _PRESERVING:
-        place = place_of(device)
-        if _is_real(place, dtype) and _is_real(place, tensor.dtype) and not tensor.is_neg():
-            source = _operand(tensor)
-            if isinstance(source, Tensor):
-                return wrap(creation.copy(source, DATA_TYPES[dtype], place))
+def to_copy(tensor: Any, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    direct = _direct_copy(tensor.dtype, tensor.device, **options)
+    if direct and not tensor.is_neg() and isinstance(source := _operand(tensor), Tensor):
+        return wrap(creation.copy(source, *direct))
     return _composite_to_copy(tensor, **options)
 
 
 @lru_cache(4096)
-def _is_real(place: Place, dtype: torch.dtype) -> bool:
-    return stores(place, dtype) and not dtype.is_complex
+def _direct_copy(
+    from_dtype: torch.dtype, from_device: torch.device, **options: Any
+) -> tuple[DataType, Place] | None:
+    """The dtype and place of a `_to_copy` that is one `copy` to a named device."""
+    dtype, device = options.get("dtype") or from_dtype, options.get("device") or from_device
+    plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
+    named = device.type == TYPE and device.index is not None
+    if not (plain and named and options.get("memory_format") in _PRESERVING):
+        return None
+    place = place_of(device)
+    real = all(stores(place, each) and not each.is_complex for each in (dtype, from_dtype))
+    return (DATA_TYPES[dtype], place) if real else None
 
 
 def item(tensor: torch.Tensor) -> Any:

@@ -54,7 +54,7 @@ def view_of(tensor: torch.Tensor, held: Tensor) -> Tensor:
     signature = shape, strides, dtype, offset = (
         tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset(),
     )  # fmt: skip
-    meta, storage = _meta(held.meta.place, dtype, shape, strides), held.storage
+    meta, storage = meta_for(held.meta.place, dtype, shape, strides), held.storage
     if (offset + meta.span) * dtype.itemsize > storage.nbytes and meta.numel:
         raise OutOfRangeError(f"{meta} lies outside its storage of {storage.nbytes} bytes")
     view = Tensor(meta, storage, offset)
@@ -66,7 +66,7 @@ def view_of(tensor: torch.Tensor, held: Tensor) -> Tensor:
 
 
 @lru_cache(_CACHE_SIZE)
-def _meta(place: Place, dtype: torch.dtype, shape: Shape, strides: Shape) -> TensorMeta:
+def meta_for(place: Place, dtype: torch.dtype, shape: Shape, strides: Shape) -> TensorMeta:
     if not stores(place, dtype):
         raise OpaqueTensorError(f"{place} has no arithmetic for {dtype}")
     return TensorMeta(place, DATA_TYPES[dtype], tuple(shape), strides)

@@ -12,8 +12,8 @@ from phisdk.graph.program import Buffer, Node, Program, Value
 
 
 def is_plain_copy(node: Node) -> bool:
-    """Whether it neither casts, moves nor broadcasts."""
-    if node.name != "copy" or not node.reads:
+    """Whether it copies some elements, and neither casts, moves nor broadcasts."""
+    if node.name != "copy" or not node.reads or not node.outputs[0].meta.numel:
         return False
     source, target = node.reads[0].meta, node.outputs[0].meta
     return (source.place, source.dtype, source.shape) == (target.place, target.dtype, target.shape)

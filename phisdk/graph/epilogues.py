@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -21,7 +21,7 @@ from phisdk.ops.scalar import Expr
 class Epilogue:
     """The body of a `fused_matmul`. Slot 0 of `result` is the product; the operands follow."""
 
-    result: Expr
+    result: Expr = field(repr=False)
 
     def __call__(self, product: Expr, *operands: Expr) -> Expr:
         def bind(node: Expr) -> Expr:

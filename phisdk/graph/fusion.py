@@ -15,9 +15,10 @@ from phisdk.dispatch.config import Mode
 from phisdk.dispatch.discovery import get_backend
 from phisdk.dispatch.selection import select
 from phisdk.graph.epilogues import with_epilogue
+from phisdk.graph.fused import fused_node
 from phisdk.graph.groups import Group, merged
 from phisdk.graph.kernels import direct_kernel
-from phisdk.graph.members import Access, Form, combined, form_of, fused_node, member_of
+from phisdk.graph.members import Access, Form, combined, form_of, member_of
 from phisdk.graph.program import Buffer, Node, Program, allocation
 from phisdk.ops.scalar import Formula
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
-from functools import lru_cache
 from typing import Any
 
 from phisdk.core.errors import PhiError
@@ -17,6 +16,7 @@ from phisdk.dispatch.selection import select
 from phisdk.dispatch.tracing import tracing
 from phisdk.graph.inlining import splice
 from phisdk.graph.program import Buffer, Node, Program, Value
+from phisdk.graph.recent import like_a_plan
 from phisdk.graph.recording import Recorder
 
 
@@ -73,7 +73,7 @@ class Matcher:
         return nodes
 
 
-@lru_cache(maxsize=512)
+@like_a_plan
 def _recorded(function: Callable[..., Tensor], given: tuple[Any, ...]) -> Program | None:
     recorder = Recorder()
     arguments = [

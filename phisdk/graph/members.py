@@ -1,25 +1,20 @@
-"""A node as scalar expressions over a space of positions, and the kernel that several make."""
+"""A node as scalar expressions over a space of positions, and the expressions of several joined."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from phisdk.core.dtype import DataType
-from phisdk.core.meta import NUMBERS, TensorMeta
+from phisdk.core.meta import TensorMeta
 from phisdk.core.place import Place
 from phisdk.core.shapes import Shape, contiguous_strides
 from phisdk.dispatch.context import KernelContext
-from phisdk.dispatch.discovery import get_runtime
-from phisdk.dispatch.entry import make_function
-from phisdk.dispatch.op import Op, Result
-from phisdk.dispatch.params import Operands
-from phisdk.graph.program import Buffer, Drawn, Node, Value
+from phisdk.graph.program import Buffer, Node, Value
 from phisdk.ops import scalar as s
-from phisdk.ops._stepwise import stepwise
 from phisdk.ops.scalar import Expr, Formula
 
 _INT64 = DataType.int64
@@ -214,35 +209,3 @@ def _steps(form: Form) -> list[tuple[Expr, bool]]:
         return floats and narrow and node.dtype is DataType.float32
 
     return [(node, widens(node)) for node in s.walk(form.outputs) if node not in form.leaves]
-
-
-def _declaration(operands: Operands, formula: Hashable, shapes: Hashable, place: Place) -> Any:
-    """The ops that a program fused. `shapes` has one for each of the formula's outputs."""
-    pairs = zip(shapes, formula.outputs, strict=True)  # type: ignore[call-overload,attr-defined]
-    return [Result(shape, expr.dtype) for shape, expr in pairs]
-
-
-@cache
-def _op(outputs: int) -> Op:
-    op = Op("fused", _declaration, stepwise, outputs, formula=lambda ctx: ctx.attrs["formula"])
-    return make_function(op).op
-
-
-def fused_node(
-    formula: Formula, inputs: Sequence[Any], outputs: Sequence[Value], has_out: bool
-) -> Node:
-    metas = tuple(
-        x.meta if type(x) is Value else NUMBERS[int if type(x) is Drawn else type(x)]
-        for x in inputs
-    )
-    ctx = _context(formula, metas, tuple(value.meta for value in outputs), has_out)
-    return Node(ctx, tuple(inputs), tuple(outputs))
-
-
-@lru_cache(maxsize=2048)
-def _context(formula: Formula, inputs: Any, outputs: Any, has_out: bool) -> KernelContext:
-    place, dtypes = outputs[0].place, tuple(meta.dtype for meta in outputs)
-    attrs = {"formula": formula, "shapes": tuple(meta.shape for meta in outputs), "place": place}
-    op, ranges = _op(len(outputs)), (range(len(inputs)),)
-    runtime = get_runtime(place)
-    return KernelContext(op, runtime, dtypes[0], inputs, ranges, attrs, outputs, has_out, dtypes)

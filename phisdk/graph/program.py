@@ -14,6 +14,7 @@ from phisdk.core.place import Place
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import get_runtime
 from phisdk.dispatch.op import OPS
+from phisdk.graph.recent import like_a_plan
 from phisdk.graph.scope import Scope
 from phisdk.ops.random import Generator
 
@@ -135,7 +136,7 @@ def _varied(
     )
 
 
-@lru_cache(maxsize=4096)
+@like_a_plan
 def _creation(target: TensorMeta, source: TensorMeta | None, has_out: bool) -> KernelContext:
     attrs: dict[str, Any] = {"shape": target.shape, "dtype": target.dtype, "place": target.place}
     attrs["layout"] = None if source else DataLayout.NCHW
@@ -222,7 +223,7 @@ class Names:
 
     def call(self, node: Node) -> str:
         ctx = node.ctx
-        hidden = (*ctx.op.resolved, "body", "formula", "shapes", "place", "launch", "observed")
+        hidden = (*ctx.op.resolved, "body", "place", "launch", "observed")
         shown = [self.of(x) for x in node.inputs if x is not None]
         shown += [
             f"{name}={value}"

@@ -1,12 +1,14 @@
-"""The bound on how many shapes keep their programs."""
+"""Bounded caches of programs and of their parts."""
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from phisdk.core.locks import fork_safe_lock
+from phisdk.dispatch.plan_cache import remember
 
 _T = TypeVar("_T")
 
@@ -31,3 +33,19 @@ class Recent(Generic[_T]):
             if len(self._values) > KEPT_PROGRAMS:
                 self._values.popitem(last=False)
         return value
+
+
+def like_a_plan(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Caches `function` until a backend or a kernel is registered or removed."""
+    known: dict[Any, Any] = {}
+
+    @functools.wraps(function)
+    def cached(*key: Any) -> _T:
+        try:
+            return known[key]
+        except KeyError:
+            value: Any = function(*key)
+            remember(known, key, value)
+            return value
+
+    return cached

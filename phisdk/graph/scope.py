@@ -72,15 +72,21 @@ class TransferScope(Scope):
         first, *others = sources = [self[source] for source in recipe.sources]
         if any(other.storage.shared for other in others):
             return recipe.make(*sources)
-        identity = (recipe.key, *[(weakref.ref(x.storage), x.offset) for x in others])
+        references = tuple([(weakref.ref(x.storage), x.offset) for x in others])
+
+        def is_stale(how: Any) -> bool:
+            return how[0] is recipe.key and (
+                how[1] == references or any(storage() is None for storage, _ in how[1])
+            )
 
         def make(_: Tensor) -> Tensor:
-            # The cache watches only the first source, so drop what older versions of the rest gave.
+            # The cache watches only the first source, so drop what the others gave before.
             earlier = list(first.storage.derived or ())
-            DERIVED.forget({key for key in earlier if key[-1][0] == identity})
+            DERIVED.forget({key for key in earlier if is_stale(key[-1])})
             return recipe.make(*sources)
 
-        return DERIVED.get(first, (identity, *[x.storage.version for x in others]), make)
+        how = recipe.key, references, *[x.storage.version for x in others]
+        return DERIVED.get(first, how, make)
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys([*self._recipes, *super().__iter__()]))

@@ -1,9 +1,10 @@
 from html.parser import HTMLParser
 
+import pytest
 import torch
 
 import phisdk
-from phisdk import graph, ops
+from phisdk import graph, ops, tools
 from support.programs import compiled, native, randn
 
 NAME = "<script>alert(1)</script>\x1b[2J<img src=x onerror=y>"
@@ -57,3 +58,16 @@ def test_nothing_to_explain():
         ops.zeros(1)
     assert str(explanation) == "No compiled program ran."
     assert str(explanation) in explanation.html()
+
+
+@pytest.mark.parametrize("place", ["sim", "sim_xpu"])
+def test_the_bring_up_tools_see_a_programs_kernels(place):
+    def function(x):
+        hidden = ops.relu(x @ x) @ x + 1
+        return hidden, ops.softmax(hidden * 2), ops.sum(hidden, 1)
+
+    run, (x,) = graph.compile(function), native(randn((8, 8)), place)
+    with tools.check_numerics() as numerics, tools.profile() as profile:
+        run(x)
+    assert numerics.ok
+    assert "fused" in repr(profile.rows)

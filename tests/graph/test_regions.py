@@ -134,3 +134,15 @@ def test_a_workspace_never_overlaps_buffers_that_live_together():
             ends = start, start + value.end - value.start - 1
             assert all(owners.get((home, at), value.buffer) is value.buffer for at in ends)
     assert workspace.nbytes < 2 * 3 * 9 * 9 * 4
+
+
+def test_a_backend_registered_again_under_one_name_starts_afresh():
+    for _ in range(2):
+        phisdk.register_backend(toy())
+        try:
+            x = ops.ones(3, place="toy")
+            result = graph.compile(lambda x: ops.tanh(x * 0) + x)(x)
+            assert result.storage.runtime is x.storage.runtime
+            assert result.tolist() == [1, 1, 1]
+        finally:
+            phisdk.unregister_backend("toy")

@@ -30,13 +30,21 @@ def _rotated(x, half):
     return library(x).cat([-x[..., half:], x[..., :half]], -1)
 
 
+def _through(x, dtype, start):
+    """Adds positions that passed through another dtype, which holds them exactly."""
+    end = start + x.shape[-1]
+    if library(x) is torch:
+        return x + (torch.arange(start, end, device=x.device).to(getattr(torch, dtype)) * 2).float()
+    return x + (phisdk.ops.arange(start, end, place=x.place).astype(dtype) * 2).astype("float32")
+
+
 def _step(rng, values, writable):
     """A function, and the positions of its arguments among `values`."""
     at = max(rng.randrange(len(values)), rng.randrange(len(values)), rng.randrange(len(values)))
     other, x = rng.randrange(len(values)), values[at]
     dim = rng.randrange(max(x.ndim, 1))
     number = rng.choice([0.5, -1.5, 2.0])
-    kind = rng.choice("uuubbbbnrrsvvvvpcwwwmmkh")
+    kind = rng.choice("uuubbbbnrrsvvvvpcwwwmmkhi")
     if kind == "u":
         name = rng.choice(_UNARY)
         return lambda x: getattr(library(x), name)(x), [at]
@@ -53,7 +61,7 @@ def _step(rng, values, writable):
         return lambda x: getattr(library(x), name)(x, dim), [at]
     if kind == "v":
         size = x.shape[dim] if x.ndim else 1
-        start, step = rng.randrange(size), rng.choice([1, 1, 2])
+        start, step = rng.randrange(size + (rng.random() < 0.3) or 1), rng.choice([1, 1, 2])
         cut = (slice(None),) * dim
         order = rng.sample(range(x.ndim), x.ndim)
         views = [
@@ -82,6 +90,9 @@ def _step(rng, values, writable):
     if kind == "h" and x.ndim:
         half = x.shape[-1] // 2
         return lambda x: _rotated(x, half), [at]
+    if kind == "i":
+        name, start = rng.choice(["int32", "float16"]), rng.randrange(3)
+        return lambda x: _through(x, name, start), [at]
     return lambda x, y: library(x).where(x > y * 0.731 + 0.0123, x, y), [at, other]
 
 
@@ -104,7 +115,7 @@ def random_program(seed, length=25):
             trial = function(*(values[at].clone() for at in positions))
         except (RuntimeError, IndexError):
             continue
-        if 0 < trial.numel() <= 400 and trial.ndim <= 5 and trial.abs().max() < 50:
+        if trial.numel() <= 400 and trial.ndim <= 5 and (trial.abs() < 50).all():
             values.append(made := function(*(values[at] for at in positions)))
             steps.append(step)
             if 0 in made.stride():

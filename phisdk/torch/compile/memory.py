@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -46,6 +46,7 @@ class Memory:
                 f"move them to phisdk.torch.device({str(host)!r}) instead"
             )
         self.host = host
+        self._stores = cache(stores)
         self._at_address = lru_cache(maxsize=4096)(self._unowned)
 
     def place_of(self, device: torch.device) -> Place:
@@ -63,7 +64,7 @@ class Memory:
         plain = traced.layout is torch.strided and not (traced.is_conj() or traced.is_neg())
         if not plain or traced.device.type not in (TYPE, "cuda", "cpu"):
             return False
-        return _stores(self.place_of(traced.device), traced.dtype)
+        return self._stores(self.place_of(traced.device), traced.dtype)
 
     def unwatched(self, traced: Iterable[torch.Tensor]) -> list[Runtime]:
         """The devices behind plain tensors. PyTorch never asks them for the errors of kernels."""
@@ -81,7 +82,11 @@ class Memory:
         return unwrap(tensor)
 
     def borrow_any(self, value: Any) -> Any:
-        return self.borrow(value) if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        # PyTorch's kernels may set these lazy flags where its tracing did not.
+        lazy = value.is_conj() or value.is_neg()
+        return self.borrow(value.resolve_conj().resolve_neg() if lazy else value)
 
     def borrow_weight(self, tensor: Any) -> Tensor:
         """As `borrow`, for a tensor that outlives the call and seldom moves."""
@@ -113,6 +118,3 @@ def raise_late_errors(runtimes: Iterable[Runtime]) -> None:
         on_cuda = runtime.device.torch_device.type == "cuda"  # type: ignore[attr-defined]
         if runtime.late_errors.armed and not (on_cuda and torch.cuda.is_current_stream_capturing()):
             runtime.synchronize()
-
-
-_stores = lru_cache(maxsize=256)(stores)

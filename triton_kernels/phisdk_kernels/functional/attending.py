@@ -43,11 +43,16 @@ class _Attention(torch.autograd.Function):
         return None, dq, dk, dv, dmask, None, None  # autograd sums over what was broadcast
 
 
+def _fit(operands: Sequence[Tensor]) -> bool:
+    return heads_fit(*[Spec.of(x) for x in operands])
+
+
 def _attention(causal: bool, scale: float | None, *inputs: Any) -> Tensor:
+    """Wide heads that the kernels refuse for their alignment are padded to whole words."""
     q, _, v = operands = inputs[:3]
-    if all(x.ndim for x in operands) and not heads_fit(*map(Spec.of, operands)):
+    if all(x.ndim for x in operands) and not _fit(operands):
         padded = [pad(x, (0, -x.shape[-1] % 8)).contiguous() for x in operands]
-        if q.shape[-1] == operands[1].shape[-1] and heads_fit(*map(Spec.of, padded)):
+        if q.shape[-1] == operands[1].shape[-1] and _fit(padded):
             scale = q.shape[-1] ** -0.5 if scale is None else scale
             return _attention(causal, scale, *padded, *inputs[3:])[..., : v.shape[-1]]
     options = {"causal": causal, "scale": scale, "tf32": tf32_allowed()}

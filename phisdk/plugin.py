@@ -39,8 +39,7 @@ __all__ = [
     "REALS", "XPU_DTYPES", "Arg", "ArrayDevice", "Backend", "BlockedFormat", "Bytes", "CDialect",
     "CSyntax", "CTarget", "DataLayout", "DataType", "Device", "Expr", "Fault", "Formula",
     "HostDevice", "Kernel", "KernelContext", "KernelKey", "Kind", "Launch", "Loops", "Lowered",
-    "Number", "Operand", "Place", "Store", "Tensor", "TensorMeta", "errors", "fork_safe_lock",
-    "hookimpl", "host_number", "host_view", "lower", "lower_matmul",
-    "ops", "scalar", "shapes",
+    "Node", "Number", "Operand", "Place", "Program", "Store", "Tensor", "TensorMeta", "Value",
+    "default_launch", "errors", "fork_safe_lock", "hookimpl", "host_number", "host_view",
+    "kernel_of", "lower", "lower_matmul", "ops", "plan_workspace", "scalar", "shapes",
 ]  # fmt: skip
-__all__ += ["Node", "Program", "Value", "default_launch", "kernel_of", "plan_workspace"]

@@ -40,6 +40,9 @@ class Taps(NamedTuple):
 
     def apply(self, x: Tensor) -> Tensor:
         """With weights, the result is never a narrow float."""
+        if self.dim > 1 and not x.is_contiguous and (last := x.movedim(1, -1)).is_contiguous:
+            # Channels-last: each tap is then a copy of a whole pixel.
+            return self._replace(dim=self.dim - 1).apply(last).movedim(-1, 1)
         if self.weights is None:
             return self.gathered(x)
         taps = self.dim + 1

@@ -70,4 +70,4 @@ def test_the_bring_up_tools_see_a_programs_kernels(place):
     with tools.check_numerics() as numerics, tools.profile() as profile:
         run(x)
     assert numerics.ok
-    assert "fused" in repr(profile.rows)
+    assert "fused" in repr(profile.rows())

@@ -9,6 +9,7 @@ from typing import Any
 
 from phisdk import ops
 from phisdk.core.dtype import DataType
+from phisdk.core.layout import DataLayout
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
@@ -101,10 +102,13 @@ def _declare_resize(name: str, rank: int, sampler: Sampler, aligns: bool) -> Non
         fits = x.ndim == len(size) + 2 == rank + 2 and min(*x.shape[1:], *size) > 0
         require(fits, f"{x.meta} cannot be resized to {size}")
         decline_unless(x.dtype.is_float or x.dtype is DataType.uint8, f"the input is {x.dtype}")
-        out = x
+        # Channels that are innermost stay there, so that each tap copies a whole row of them.
+        layout = suggested_layout(x)
+        moved = layout is DataLayout.NHWC
+        out = x.movedim(1, -1) if moved else x
         for taps in reversed(list(_resizing(sampler, aligns, x, x.shape, size, options))):
-            out = taps.apply(out)
-        return finished(out, x.dtype, suggested_layout(x))
+            out = taps._replace(dim=taps.dim - moved).apply(out)
+        return finished(out.movedim(-1, 1) if moved else out, x.dtype, layout)
 
     @lowers(f"{name}_backward")
     def backward(grad: Tensor, size: Sizes, shape: Sizes, *options: Any) -> Tensor:

@@ -23,9 +23,11 @@ def test_the_runtime_conforms(backend):
     assert report.counts["passed"] == len(report.results) > 10
 
 
-@pytest.mark.parametrize("backend", ["sim", "sim_xpu", "primitives_only"])
-def test_float32_conforms(backend):
-    report = conform(backend, dtypes="float32")
+@pytest.mark.parametrize(
+    ("backend", "checks"), [("sim", ""), ("sim_xpu", ""), ("primitives_only", "samples hazards")]
+)
+def test_float32_conforms(backend, checks):
+    report = conform(backend, dtypes="float32", checks=checks)
     assert_conforms(report)
     assert bool(report.counts["fallback"]) == (backend == "sim_xpu")
 

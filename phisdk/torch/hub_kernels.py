@@ -1,7 +1,7 @@
 """Lets pretrained transformers models change mode on a phi device.
 
-In `train()` and `eval()` they ask the `kernels` package for faster layers, and it raises for a device
-type that is not on its list. Past that check it finds none for ours, and keeps the model's own.
+In `train()` and `eval()` they ask the `kernels` package for faster layers, and it raises for a
+device type that it does not list. Past that check it finds none, and keeps the model's own.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The ways that device backends really fail, each with its smallest input, through the native API."""
+"""The ways that device backends really fail, each at its smallest, through the native API."""
 
 import math
 

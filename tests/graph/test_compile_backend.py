@@ -113,10 +113,10 @@ def test_a_growing_cache_recompiles_only_the_ops_that_see_its_length(phi):
 
     run, (x, cache, w) = compiled(step), randn((1, 4), (2, 4), (4, 4))
     mine = [t.to(phi("sim")) for t in (x, cache, w)]
-    for token in range(5):
+    for _ in range(5):
         mine[:2], (x, cache) = run(*mine), step(x, cache, w)
     with phisdk.graph.explain() as explanation, torch.compiler.set_stance("fail_on_recompile"):
-        for token in range(6):
+        for _ in range(6):
             mine[:2], (x, cache) = run(*mine), step(x, cache, w)
     assert_close(mine[:2], [x, cache])
     for program in explanation.programs:

@@ -38,7 +38,7 @@ ONE_LAUNCH = {
     "chain": (lambda x, y: (x * y + 1).tanh().mT.sigmoid() - 2, [(3, 5), (5,)], "fused"),
     "through a reshape": (lambda x, y: (x + y).view(6, 4).exp(), [(2, 3, 4), (4,)], "fused"),
     "rows": (lambda x, y: (x * y).softmax(-1) * y + 1, [(3, 5), (5,)], "fused"),
-    "residual and norm": (lambda x, y, w: (x + y, rms_norm(x + y, w)), [(3, 8)] * 2 + [(8,)], "fused"),
+    "residual norm": (lambda x, y, w: (x + y, rms_norm(x + y, w)), [(3, 8)] * 2 + [(8,)], "fused"),
     "epilogue": (lambda x, w, r: F.gelu(x @ w) + r, [(2, 3, 8), (8, 4), (3, 4)], None),
     "matrix epilogue": (lambda x, w, r: F.gelu(x @ w) + r, [(3, 8), (8, 4), (4,)], "fused_matmul"),
     "rotary": (rotary, [(2, 5, 4, 8), (5, 8), (5, 8)], "fused"),

@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 import pytest
-from phisdk_sim import SimDevice, kernels
 
 import phisdk
 from phisdk import errors, ops
+from phisdk_sim import SimDevice, kernels
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .launch import Call, Machine, Plan, Spec, cached_plan
-from .launch.spec import needs_64_bits, require_floats, require_shape
+from .launch.spec import allows_wide_loads, needs_64_bits, require_floats, require_shape
 from .rows import Rows, load_tile, row_span, store_tile
 
 
@@ -59,7 +59,9 @@ def plan_rotary(
     half = (*x.shape[:-1], x.shape[-1] // 2)
     tables = {"cos": cos.broadcast_to(half, "cos"), "sin": sin.broadcast_to(half, "sin")}
     rows = Rows(-1, 1, out=out._replace(shape=half), x=x._replace(shape=half), **tables)
-    tiling = rows.tiling(machine, held=16)
+    # Loads of single elements hold an address each.
+    aligned = all(map(allows_wide_loads, (x._replace(shape=half), *tables.values())))
+    tiling = rows.tiling(machine, held=16 if aligned else 8)
     arguments = rows.arguments(tiling)
     arguments["wide"] = rows.wide or needs_64_bits(out, x)
     if rows.width == 1:  # an axis of one pair has lost its stride

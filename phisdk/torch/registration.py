@@ -17,6 +17,7 @@ from phisdk.torch import (
     accelerator,
     autocast,
     backward,
+    constructors,
     distributed,
     generators,
     guard,
@@ -74,6 +75,7 @@ def _register() -> None:
     _private.register_device_type(TYPE, module, _GUARD)
     torch.Generator = generators.AnyGenerator
     storage_methods.install()
+    constructors.install()
     accelerator.install()
     distributed.install()
     hub_kernels.install()

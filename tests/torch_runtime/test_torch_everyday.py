@@ -239,3 +239,26 @@ def test_the_profiler_sees_ops(device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         torch.ones(2, device=device).exp()
     assert "aten::exp" in {event.key for event in profile.key_averages()}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_new_tensors_stay_on_their_own_device(device, second_device, compiled):
+    def make(x):
+        return (
+            x.new_tensor([1, 2]) + x,
+            x.new([3, 4]) * x,
+            x.new(2).fill_(5),
+            x.new(x.shape).zero_(),
+        )
+
+    expected = [tensor.tolist() for tensor in make(torch.ones(2))]
+    for place in (device, second_device):
+        made = (torch.compile(make, backend="phisdk") if compiled else make)(
+            torch.ones(2).to(place)
+        )
+        assert [(tensor.device, tensor.tolist()) for tensor in made] == [
+            (place, e) for e in expected
+        ]
+    x = torch.ones(2, device=second_device)
+    assert x.new_tensor([1], device="cpu").is_cpu
+    assert x.new(x).device == x.new().device == second_device

@@ -1,9 +1,9 @@
 """Writes support.md from the op declarations. Needs triton and the OpenCL plugin."""
 
-import inspect
 from pathlib import Path
 
 import phisdk
+from phisdk.dispatch.kernel import kernel_parameters
 from phisdk.dispatch.op import OPS, Op
 
 PAGE = Path(__file__).with_name("support.md")
@@ -20,16 +20,14 @@ The {count} ops in bold are the primitives: a backend with kernels for those alo
 
 
 def _row(op: Op, levels: list[dict[str, str]]) -> list[str]:
-    parameters = inspect.signature(op.function).parameters.values()
     name = f"**{op}**" if op.primitive else op.name
-    arguments = ", ".join(p.name for p in parameters if p.name != "out")
     cells = [by_dtype.get("float32") or next(iter(by_dtype.values()), "") for by_dtype in levels]
-    return [f"{name}({arguments})", *cells]
+    return [name, f"`{kernel_parameters(op)}`", *cells]
 
 
 def page() -> str:
     tables = [phisdk.kernels(place) for place in BACKENDS.values()]
-    rows = [["Op", *BACKENDS], ["---"] * (len(BACKENDS) + 1)]
+    rows = [["Op", "A dense kernel takes", *BACKENDS], ["---"] * (len(BACKENDS) + 2)]
     rows += [_row(OPS[name], [table.get(name, {}) for table in tables]) for name in tables[0]]
     introduction = INTRODUCTION.format(count=sum(op.primitive for op in OPS.values()))
     return "\n".join([introduction, *(f"| {' | '.join(row)} |" for row in rows), ""])

@@ -1,3 +1,4 @@
+import signal
 from dataclasses import replace
 
 import pytest
@@ -50,3 +51,9 @@ def any_place(request):
         pytest.skip(str(error))
     with phisdk.config(fallback="allow"):
         yield request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_works():
+    """A job in the background starts with SIGINT ignored, and so would its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

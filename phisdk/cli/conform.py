@@ -85,6 +85,8 @@ def _show(report: Report, verbose: bool) -> None:
             console.print(f"{op} ({members}): {status}. {results[0].note}".rstrip(". "))
     if report.needless_expectations:
         console.print(f"Expected to fail, but passed: {', '.join(report.needless_expectations)}")
+    if untested := report.untested_kernels:
+        console.print(f"Untested, since no case suits them: {', '.join(untested)}", style="yellow")
     table = Table("result", "count", "meaning", box=None)
     for status, count in report.counts.items():
         table.add_row(status, str(count), _MEANINGS[status])

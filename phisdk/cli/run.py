@@ -152,7 +152,7 @@ def _table(report: dict[str, Any]) -> Table:
         "difference": f"{difference} from PyTorch, {verdict} {report['tolerance']:.1e}{tokens}",
         "on the device": f"{report['launches']:,} kernels on {report['place']}",
         "fallen back": "\n".join([f"{sum(report['fallbacks'].values()):,} ops", *fallbacks]),
-        "bytes moved": f"{report['bytes_moved']:,}, weights aside",
+        "bytes moved": f"{report['bytes_moved']:,} after loading, any first packing included",
         "time": f"{report['seconds']:.2f} s from cold; PyTorch took {report['cpu_seconds']:.2f} s",
     }
     table = Table.grid(padding=(0, 2))

@@ -40,7 +40,7 @@ class DataLayout(enum.Enum):
         return self.name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BlockedFormat:
     """A plugin's private arrangement of a tensor's elements. Users never see one.
 

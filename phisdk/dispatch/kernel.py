@@ -87,6 +87,26 @@ class Kernel:
 _FOLLOW_KEY = Arg()
 
 
+def _resolved(op: Op, dense: bool) -> tuple[str, ...]:
+    return op.resolved + (("dim", "keepdim") if op.rows and dense else ())
+
+
+def kernel_parameters(op: Op, dense: bool = True) -> str:
+    """What a kernel for `op` takes, as its `def` would list it."""
+    outs = ["out"] if op.output_count == 1 else [f"out{i}" for i in range(op.output_count)]
+    options = [param.name for param in op.attrs if param.name not in _resolved(op, dense)]
+    inputs = [param.name for param in op.inputs]
+    return ", ".join(["ctx", *outs, *inputs, *["*"] * bool(options), *options])
+
+
+def _is_misordered(names: list[str], op: Op, passed: int) -> bool:
+    """Whether one of the op's own names stands where another argument will be passed."""
+    expected = ["out"] * op.output_count + [param.name for param in op.inputs]
+    known = {*expected, *(param.name for param in op.attrs)}
+    pairs = zip(names[:passed], expected, strict=False)
+    return any(name != right and name in known for name, right in pairs)
+
+
 def adapt(function: Callable[..., Any], op: Op, dense: bool) -> tuple[Builder, tuple[str, ...]]:
     """A builder for `function(ctx, *outputs, *inputs, **attrs)`, and the options it ignores.
 
@@ -103,7 +123,7 @@ def adapt(function: Callable[..., Any], op: Op, dense: bool) -> tuple[Builder, t
     if any(p.kind is p.VAR_POSITIONAL for p in parameters):
         taken = len(op.inputs)
 
-    resolved = op.resolved + (("dim", "keepdim") if op.rows and dense else ())
+    resolved = _resolved(op, dense)
     ignored = [*op.inputs[max(taken, 0) :]]
     ignored += [p for p in op.attrs if p.name not in attrs and p.name not in resolved]
     unknown = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is REQUIRED]
@@ -111,13 +131,12 @@ def adapt(function: Callable[..., Any], op: Op, dense: bool) -> tuple[Builder, t
         not 0 <= taken <= len(op.inputs)
         or any(p.default is REQUIRED for p in ignored)
         or any(p.name not in attrs for p in unknown)
+        or _is_misordered([p.name for p in positional], op, op.output_count + taken)
     ):
-        outs = ["out"] if op.output_count == 1 else [f"out{i}" for i in range(op.output_count)]
-        options = [p.name for p in op.attrs if p.name not in resolved]
-        names = ["ctx", *outs, *(p.name for p in op.inputs), *(["*", *options] if options else [])]
         raise PluginError(
             f"kernel {function.__name__}{inspect.signature(function)} does not fit {op}: "
-            f"expected ({', '.join(names)}), of which trailing optional ones may be left out"
+            f"expected ({kernel_parameters(op, dense)}), of which trailing optional ones may be "
+            "left out"
         )
     return partial(_bind_arguments, function, taken, attrs), tuple(p.name for p in ignored)
 

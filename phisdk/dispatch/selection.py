@@ -156,7 +156,8 @@ def _describe_failure(ctx: KernelContext, passed_over: list[tuple[str, str]]) ->
     backend = get_backend(ctx.place)
     layout = next((meta.layout for meta in ctx.tensors.values()), DataLayout.NCHW)
     keys = dict.fromkeys(str(key) for kernel in backend.kernels(ctx.op) for key in kernel.keys)
-    parts = [f"no kernel takes {KernelKey(backend.name, layout, ctx.dtype)}"]
+    key = str(KernelKey(backend.name, layout, ctx.dtype))
+    parts = [f"every kernel for {key} declines" if key in keys else f"no kernel takes {key}"]
     parts += [f"{name}: {objection}" for name, objection in passed_over]
     parts += [f"the keys that exist are {', '.join(keys)}"] if keys else []
     return "; ".join(parts)

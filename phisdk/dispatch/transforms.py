@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from phisdk.core.dtype import DataType
-from phisdk.core.errors import NoKernelError
+from phisdk.core.errors import KernelError, NoKernelError
 from phisdk.core.host import borrow, host_number
 from phisdk.core.layout import BlockedFormat, DataLayout
 from phisdk.core.meta import TensorMeta
@@ -174,8 +174,12 @@ def _merge(values: Tensor, destination: Tensor) -> None:
 
 
 def packed_meta(meta: TensorMeta, format: BlockedFormat) -> TensorMeta:
-    packed = format.pack(np.zeros(meta.shape, meta.dtype.numpy))
-    return TensorMeta(meta.place, DataType(packed.dtype), packed.shape)
+    try:
+        packed = format.pack(np.zeros(meta.shape, meta.dtype.numpy))
+        return TensorMeta(meta.place, DataType(packed.dtype), packed.shape)
+    except Exception as error:
+        doing = f"packing {meta} as {format.name}"
+        raise get_runtime(meta.place).failure(doing, error, KernelError)  # noqa: B904
 
 
 def packing(source: TensorMeta, target: TensorMeta, format: BlockedFormat) -> Transform:

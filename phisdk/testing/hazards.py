@@ -79,6 +79,7 @@ _HAZARDS: list[tuple[str, str, tuple[DataType, ...], Sample | list[Sample]]] = [
     ("gather index_select", "a negative index", REALS, Sample((5,), 0, _at(-1, 0))),
     ("gather", "an index past 2**32", REALS, Sample((5,), 0, _at(2**32, 0))),
     ("embedding", "an index too large", REALS, Sample(_at(0, 3), (3, 4))),
+    ("embedding", "a negative index", REALS, Sample(_at(0, -1), (3, 4))),
     ("scatter_", "an index too large", REALS, Sample((5,), 0, _at(0, 5), (2,))),
     ("clamp maximum add", "close numbers", _WIDE, [Sample(_TINY, 0.0), Sample(_TINY, 1e-7)]),
     ("leaky_relu", "close attributes", _WIDE, [Sample(_TINY, 0.5), Sample(_TINY, 0.504)]),

@@ -46,6 +46,8 @@ class Result:
     note: str = ""
     """Why it falls back, or why it is expected to fail."""
     seconds: float = 0
+    reached: dict[str, bool] = field(default_factory=dict)
+    """For each written kernel that may decline a call, whether it accepted any case."""
 
     @property
     def ok(self) -> bool:
@@ -69,8 +71,18 @@ class Report:
         found = Counter(result.status for result in self.results)
         return {status: found[status] for status in STATUSES}
 
+    @property
+    def untested_kernels(self) -> list[str]:
+        """Those that no case reached, so that nothing here vouches for them."""
+        reached: Counter[str] = Counter()
+        for result in self.results:
+            op = result.name.partition("/")[0]
+            reached.update({f"{kernel} ({op})": ran for kernel, ran in result.reached.items()})
+        return [kernel for kernel, count in reached.items() if not count]
+
     def as_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, "counts": self.counts, **asdict(self)}
+        summary = {"ok": self.ok, "counts": self.counts, "untested_kernels": self.untested_kernels}
+        return summary | asdict(self)
 
     def as_junit(self) -> str:
         counts = self.counts

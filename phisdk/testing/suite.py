@@ -54,7 +54,7 @@ class Suite:
         group, member = name.split("/")
         routes: Counter[str] = Counter()
         excuses = []
-        for label, script, work in self._steps(group, member, routes):
+        for label, script, work in self._steps(group, member, routes, result.reached):
             announce(label, script)
             result.cases += 1
             try:
@@ -81,7 +81,7 @@ class Suite:
         return declared(self.backend.expected_failures, group, member) or ""
 
     def _steps(
-        self, group: str, member: str, routes: Counter[str]
+        self, group: str, member: str, routes: Counter[str], reached: dict[str, bool]
     ) -> Iterator[tuple[str, str, Callable[[], Route | None]]]:
         if group == "runtime":
             function = runtime_checks.BY_NAME[member]
@@ -94,8 +94,14 @@ class Suite:
                 partial(function, str(self.place)),
             )
             return
-        op = OPS[group]
-        for case in self._cases(op, DataType(member), routes):
+        op, dtype = OPS[group], DataType(member)
+        for kernel in self.backend.kernels(op):
+            if kernel.supports and not kernel.generated and dtype in kernel.dtypes:
+                reached[kernel.name] = False
+        for case in self._cases(op, dtype, routes):
+            ran = not all(reached.values()) and self._variants(op)[dtype].kernel_for(case.calls[0])
+            if ran and ran.name in reached:
+                reached[ran.name] = True
             yield case.label, case.script(self.place, op), partial(self._run_case, op, case)
 
     def _cases(self, op: Op, dtype: DataType, routes: Counter[str]) -> Iterator[Case]:

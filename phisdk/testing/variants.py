@@ -13,6 +13,7 @@ from phisdk.core.errors import PhiError
 from phisdk.core.place import CPU, Place
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import get_backend, get_runtime
+from phisdk.dispatch.kernel import Kernel
 from phisdk.dispatch.op import Op
 from phisdk.dispatch.selection import Choice, select
 from phisdk.testing.calls import Arguments, context_of, givens, mapped
@@ -24,6 +25,7 @@ from phisdk.tools.missing import leaves
 _FLOATS = (0, -0.0, 1, -1, 0.5, -2.5, 2, 1e-3, 12, -12, 100, -100, math.inf, -math.inf, math.nan)
 _INTEGERS = (1, -1, 2, -2, 3, -7, 7, 100, 2**24 + 1, -(2**24) - 1, 2**53 + 1, -(2**53) - 1)
 _TAILS = (257, 1, 64, 4099)
+_ALIGNMENT = 64
 _BATCH = 65_537
 _MOST_ELEMENTS = 75_000
 
@@ -58,7 +60,21 @@ class Variants:
 
     @cached_property
     def samples(self) -> dict[str, Arguments]:
-        return dict(self.accepted_samples())
+        """The op's own, and the same at round sizes where only those reach some kernel."""
+        samples = dict(self.accepted_samples())
+        if any(kernel.supports for kernel in get_backend(self.place).kernels(self.op)):
+            reached = {None, *map(self.kernel_for, samples.values())}
+            for label, arguments in list(samples.items()):
+                aligned = _aligned(arguments)
+                kernel = self.kernel_for(aligned)
+                if kernel not in reached and _elements(aligned) <= _MOST_ELEMENTS:
+                    reached.add(kernel)
+                    samples[f"{label}, aligned"] = aligned
+        return samples
+
+    def kernel_for(self, arguments: Arguments) -> Kernel | None:
+        ctx = self.context(arguments)
+        return select(ctx).kernel if ctx else None
 
     @cached_property
     def choices(self) -> dict[str, Choice]:
@@ -248,10 +264,17 @@ def _with_first(arguments: Arguments, **changes: Any) -> Arguments:
 def _resized(arguments: Arguments, dim: int, size: int) -> Arguments:
     """Change one dimension of the first tensor, and every other that had the same size."""
     shapes = [given.shape for given in givens(arguments)] or [arguments.get("shape", ())]
-    if not shapes[0]:
-        return arguments
-    old = shapes[0][dim]
+    return _swapped(arguments, shapes[0][dim], size) if shapes[0] else arguments
 
+
+def _aligned(arguments: Arguments) -> Arguments:
+    """Round up every size but the smallest, which are windows and batches."""
+    for old in {size for given in givens(arguments) for size in given.shape if size > 3}:
+        arguments = _swapped(arguments, old, -(-old // _ALIGNMENT) * _ALIGNMENT)
+    return arguments
+
+
+def _swapped(arguments: Arguments, old: int, size: int) -> Arguments:
     def swapped(sizes: Any) -> Any:
         return (
             tuple(map(swapped, sizes)) if type(sizes) is tuple else size if sizes == old else sizes

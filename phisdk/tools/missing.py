@@ -8,6 +8,7 @@ from typing import Any
 
 from phisdk.core.errors import DTypeError
 from phisdk.dispatch.context import KernelContext
+from phisdk.dispatch.kernel import kernel_parameters
 from phisdk.dispatch.op import Op
 from phisdk.dispatch.selection import select, trace_function
 from phisdk.dispatch.tracing import tracing
@@ -33,11 +34,7 @@ class MissingKernel:
 
 def signature(op: Op) -> str:
     """The first line of a dense kernel for `op`."""
-    outs = ["out"] if op.output_count == 1 else [f"out{i}" for i in range(op.output_count)]
-    resolved = op.resolved + (("dim", "keepdim") if op.rows else ())
-    options = [param.name for param in op.attrs if param.name not in resolved]
-    names = ["ctx", *outs, *(param.name for param in op.inputs), *["*"] * bool(options), *options]
-    return f"def {op}({', '.join(names)}):"
+    return f"def {op}({kernel_parameters(op)}):"
 
 
 def leaves(ctx: KernelContext) -> list[KernelContext] | None:

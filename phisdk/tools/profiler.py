@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rich.table import Table
+from rich.table import Column, Table
 
 from phisdk.core.locks import fork_safe_lock
 from phisdk.core.observers import Event, Observer
@@ -154,7 +154,7 @@ class Profile(Observer):
         table = _table(
             "What to write next", ["op", "dtype", "runs by"], ["calls", "ms", "MB moved"]
         )
-        table.add_column("or these primitives")
+        table.add_column("or these primitives", overflow="fold")
         for m in found[:limit]:
             figures = f"{m.calls:,}", f"{m.seconds * 1e3:,.2f}", _mb(m.bytes_moved)
             table.add_row(m.op, m.dtype, m.route, *figures, ", ".join(m.primitives))
@@ -185,7 +185,8 @@ def _mb(nbytes: int) -> str:
 
 
 def _table(title: str, words: list[str], figures: list[str]) -> Table:
-    table = Table(*words, title=title, box=None, title_justify="left", caption_justify="left")
+    columns = [Column(word, no_wrap=True) for word in words]
+    table = Table(*columns, title=title, box=None, title_justify="left", caption_justify="left")
     for name in figures:
         table.add_column(name, justify="right", no_wrap=True)
     return table

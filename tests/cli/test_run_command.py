@@ -93,7 +93,7 @@ def test_a_wrong_kernel_fails_the_run_and_is_named(cli, text_model, register, tm
 
     @backend.kernel("gelu")
     def gelu(ctx, out, x):
-        ctx.device.launch("gelu", np.maximum, ctx.device.view(x), 0, ctx.device.view(out))
+        ctx.device.launch("gelu", np.copyto, ctx.device.view(out), ctx.device.view(x))
 
     register(backend)
     script = tmp_path / "bad op.py"

@@ -9,6 +9,7 @@ import pytest
 
 import phisdk
 from phisdk import DataLayout, DataType, errors, ops
+from phisdk.plugin import Arg, BlockedFormat
 from support.plugins import toy, view
 
 
@@ -158,3 +159,23 @@ def test_explain_predicts_the_bytes_that_move():
         ops.conv2d(x, weight)
     assert explanation.bytes_moved == trace.bytes_moved == (48 + 15 + 16 * 3) * 4
     assert "conv2d_nhwc" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        ("add", lambda ctx, x, y, out: None),
+        ("embedding", lambda ctx, out, weight, index: None),
+        ("layer_norm", lambda ctx, out, x, normalized_shape, weight, bias, eps: None),
+    ],
+)
+def test_arguments_in_the_wrong_order_are_refused(backend, op, kernel):
+    with pytest.raises(errors.PluginError, match=r"expected \(ctx, out, "):
+        backend.kernel(op)(kernel)
+
+
+def test_a_format_that_cannot_pack_is_named(backend):
+    blocks = BlockedFormat("eights", lambda w: w.reshape(-1, 8), lambda w, shape: w.reshape(shape))
+    backend.kernel("sign", args={"x": Arg(format=blocks)})(lambda ctx, out, x: None)
+    with pytest.raises(errors.KernelError, match=r"packing .* as eights"):
+        phisdk.explain("sign", ops.empty(3, place=backend.name))

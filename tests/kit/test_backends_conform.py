@@ -2,10 +2,12 @@
 
 import pytest
 
-from phisdk import DataType, Place
+from phisdk import DataType, Place, config
 from phisdk.dispatch.op import OPS
-from phisdk.testing import conform
+from phisdk.testing import Report, conform
 from phisdk.testing.cases import Case, arguments_of
+from phisdk.testing.suite import Suite
+from support.plugins import toy
 
 BACKENDS = ["cpu", "sim", "sim_xpu", "memory_only", "primitives_only"]
 pytestmark = pytest.mark.usefixtures("examples")
@@ -49,3 +51,21 @@ def test_everything_conforms(backend):
     assert_conforms(report)
     fell_back = any(result.routes.get("fallback") for result in report.results)
     assert fell_back == (backend in ("sim_xpu", "memory_only"))
+
+
+def test_a_picky_kernel_is_tried_at_round_sizes_or_listed_as_untested(register):
+    backend = toy()
+
+    @backend.kernel("matmul", supports=lambda ctx: ctx.output().shape[-1] % 16 == 0)
+    def tiled(ctx, out, a, b):
+        raise ValueError("it ran")
+
+    @backend.kernel("exp", supports=lambda ctx: ctx.output().numel > 10**9)
+    def huge(ctx, out, x): ...
+
+    register(backend)
+    suite = Suite(Place("toy"), ["samples"])
+    with config(fallback="allow"):
+        results = [suite.run(f"{op}/float32", lambda *_: None) for op in ("matmul", "exp")]
+    assert "it ran" in results[0].failures[0].message
+    assert Report("toy", results).untested_kernels == ["huge (exp)"]

@@ -59,9 +59,9 @@ def plan_rotary(
     half = (*x.shape[:-1], x.shape[-1] // 2)
     tables = {"cos": cos.broadcast_to(half, "cos"), "sin": sin.broadcast_to(half, "sin")}
     rows = Rows(-1, 1, out=out._replace(shape=half), x=x._replace(shape=half), **tables)
-    # Loads of single elements hold an address each.
+    # Loads of single elements hold an address each, and splitting pairs holds a second copy.
     aligned = all(map(allows_wide_loads, (x._replace(shape=half), *tables.values())))
-    tiling = rows.tiling(machine, held=16 if aligned else 8)
+    tiling = rows.tiling(machine, held=16 if aligned and not interleaved else 8)
     arguments = rows.arguments(tiling)
     arguments["wide"] = rows.wide or needs_64_bits(out, x)
     if rows.width == 1:  # an axis of one pair has lost its stride

@@ -139,9 +139,10 @@ def test_work_is_ordered_on_a_side_stream(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpu_interp", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.gpu
 @pytest.mark.timeout(3600)
-def test_conforms(request, kernels, name):
+def test_conforms(gpu):
+    """The tox environment plugin-gpu does the same for gpu_interp."""
     from phisdk.testing import conform
 
-    assert conform(request.getfixturevalue(name) if name == "gpu" else name).ok
+    assert conform(gpu).ok

@@ -15,6 +15,7 @@ from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import get_backend
 from phisdk.dispatch.fallback import FORCED
 from phisdk.dispatch.kernel import Kernel, KernelKey
+from phisdk.dispatch.params import Role
 from phisdk.dispatch.tracing import placeholder, tracing
 
 Route = Literal["allocate", "move", "kernel", "rewrite", "decomposition", "trivial", "fallback"]
@@ -92,13 +93,25 @@ def _candidates(ctx: KernelContext) -> Iterator[tuple[Kernel, DataType]]:
     layout = next((meta.layout for meta in ctx.tensors.values()), DataLayout.NCHW)
     # A written kernel outranks a generated one, even at the price of a layout change.
     named = sorted(named, key=lambda k: (k.generated, k.layout not in (layout, DataLayout.ANY)))
-    yield from ((kernel, ctx.dtype) for kernel in named + general if ctx.dtype in kernel.dtypes)
     stored = backend.stores(ctx.runtime)
+    if named and _would_round_a_number(ctx):
+        wide = ctx.dtype.compute
+        yield from ((kernel, ctx.dtype) for kernel in general if ctx.dtype in kernel.dtypes)
+        yield from ((kernel, wide) for kernel in named if wide in kernel.dtypes and wide in stored)
+        general = []
+    yield from ((kernel, ctx.dtype) for kernel in named + general if ctx.dtype in kernel.dtypes)
     for wider in wider_types(ctx.dtype):
         if wider in stored:
             yield from (
                 (k, wider) for k in named if wider in k.dtypes and ctx.dtype not in k.dtypes
             )
+
+
+def _would_round_a_number(ctx: KernelContext) -> bool:
+    """A written kernel gets `1e5` as a tensor of its dtype, but arithmetic keeps its precision."""
+    is_narrow = ctx.dtype.compute is not ctx.dtype and ctx.result_dtypes == (ctx.dtype,)
+    operands = (meta for _, param, meta in ctx.slots() if param.role is Role.OPERAND)
+    return ctx.op.pointwise and is_narrow and any(meta.is_number for meta in operands)
 
 
 def _objection(ctx: KernelContext, kernel: Kernel) -> str:

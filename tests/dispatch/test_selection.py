@@ -179,3 +179,9 @@ def test_a_format_that_cannot_pack_is_named(backend):
     backend.kernel("sign", args={"x": Arg(format=blocks)})(lambda ctx, out, x: None)
     with pytest.raises(errors.KernelError, match=r"packing .* as eights"):
         phisdk.explain("sign", ops.empty(3, place=backend.name))
+
+
+def test_a_number_is_not_rounded_for_a_narrow_kernel(primitives):
+    x = phisdk.tensor([0.125, 0.5], primitives, "float16")
+    assert (x * 128_000.0).tolist() == [16_000, 64_000]
+    assert phisdk.explain("mul", x, x).key.dtype is x.dtype

@@ -20,7 +20,7 @@ from phisdk.testing.calls import Arguments, context_of, givens, mapped
 from phisdk.testing.cases import Case, arguments_of
 from phisdk.testing.given import Given
 from phisdk.testing.hazards import hazards
-from phisdk.tools.missing import leaves
+from phisdk.tools.missing import calls_of, leaves
 
 _FLOATS = (0, -0.0, 1, -1, 0.5, -2.5, 2, 1e-3, 12, -12, 100, -100, math.inf, -math.inf, math.nan)
 _INTEGERS = (1, -1, 2, -2, 3, -7, 7, 100, 2**24 + 1, -(2**24) - 1, 2**53 + 1, -(2**53) - 1)
@@ -74,7 +74,9 @@ class Variants:
 
     def kernel_for(self, arguments: Arguments) -> Kernel | None:
         ctx = self.context(arguments)
-        return select(ctx).kernel if ctx else None
+        while ctx and (choice := select(ctx)).route == "rewrite" and choice.function:
+            ctx = next((c for c in calls_of(ctx, choice.function) if c.op is self.op), None)
+        return choice.kernel if ctx else None
 
     @cached_property
     def choices(self) -> dict[str, Choice]:

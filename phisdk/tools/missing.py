@@ -43,12 +43,12 @@ def leaves(ctx: KernelContext) -> list[KernelContext] | None:
     if op.decomposition is None or (op.primitive and all(map(ctx.is_default, op.extras))):
         return None
     try:
-        return _calls_of(ctx, op.decomposition)
+        return calls_of(ctx, op.decomposition)
     except DTypeError:
         return None
 
 
-def _calls_of(ctx: KernelContext, function: Callable[..., Any]) -> list[KernelContext]:
+def calls_of(ctx: KernelContext, function: Callable[..., Any]) -> list[KernelContext]:
     found: list[KernelContext] = []
     with tracing(lambda leaf, *_: found.append(leaf)):
         trace_function(ctx, function)
@@ -59,7 +59,7 @@ def missing_primitives(ctx: KernelContext) -> set[str]:
     """The ops that decompose no further and keep this call off its device."""
     choice = select(ctx)
     if choice.route == "rewrite" and choice.function:
-        parts: list[KernelContext] | None = _calls_of(ctx, choice.function)
+        parts: list[KernelContext] | None = calls_of(ctx, choice.function)
     else:
         parts = leaves(ctx) if choice.route == "fallback" else []
     return {ctx.op.name} if parts is None else set().union(*map(missing_primitives, parts))

@@ -74,7 +74,7 @@ def plan_loops(machine: Machine, lowered: Lowered, carriers: tuple[DataType, ...
         call = Call(
             jit_source(source.text, name), tiles * spread, *shared,
             Varying(spread), _hinted(chunk), tiling.rows, tiling.block, tiling.most_parts,
-            wide=loops.wide, num_warps=tiling.warps,
+            wide=loops.wide, num_warps=tiling.warps, maxnreg=tiling.registers,
             # A fused multiply-add would make x * y - max(x * y) differ from zero at the maximum.
             enable_fp_fusion=False,
         )  # fmt: skip

@@ -27,6 +27,11 @@ class Tiling(NamedTuple):
     """How many programs share a row."""
 
     @property
+    def registers(self) -> int:
+        """All that a thread can have. Left to choose, NVIDIA's assembler sometimes spills."""
+        return min(255, 65_536 // (32 * self.warps))
+
+    @property
     def most_parts(self) -> int:
         return min(_TILE // self.rows, MOST_PARTS) if self.form == "split" else 1
 
@@ -86,7 +91,7 @@ def _along_rows(machine: Machine, lowered: Lowered) -> Tiling:
         warps = 4 if elements == 1024 else 8 if elements <= widest // 2 or height > 1 else 16
         return Tiling("whole", elements // block, block, warps)
     block = _TILE // height
-    looped = Tiling("split", height, block, 8)
+    looped = Tiling("split", height, block, 256 // machine.warp_size)
     wanted = ceil_div(4 * machine.processors, ceil_div(rows, height))
     parts = min(wanted, length // (4 * block), looped.most_parts)
     return looped._replace(parts=parts) if parts > 2 else looped._replace(form="looped")

@@ -171,6 +171,13 @@ def test_a_number_overflows_where_it_does_on_the_cpu(store, dtype, value):
     assert outcome(phisdk.torch.device("sim")) == outcome("cpu")
 
 
+@pytest.mark.parametrize("place", ["sim", None])
+def test_an_exponent_never_wraps(place):
+    x = torch.full((2,), 2, dtype=torch.int8, device=place and phisdk.torch.device(place))
+    with pytest.raises(RuntimeError, match="overflow"):
+        x**256
+
+
 def test_integer_arange_from_whole_floats():
     assert_matches(
         lambda x: torch.arange(7.0, -3, -2.0, dtype=x.dtype, device=x.device), torch.tensor(0)

@@ -12,6 +12,7 @@ from phisdk.core.tensor import Tensor
 from phisdk.dispatch.infer import meta_of
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import ANY_KIND, INEXACT, REAL, REAL_NUMERIC, require
+from phisdk.ops._overflow import fitting
 from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import floating, same_dtype
 from phisdk.torch.aten._elementwise import (
@@ -97,6 +98,7 @@ def power(x: Tensor, exponent: Any, *, out: Any = None) -> Tensor:
     elif isinstance(exponent, int):
         require(exponent >= 0, "Integers to negative integer powers are not allowed.")
         decline_unless(x.dtype.is_integer or type(exponent) is int, "both operands are bool")
+        fitting(exponent, x.dtype)
     return _pow(x, exponent, out=out)
 
 

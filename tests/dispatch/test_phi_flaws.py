@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import phisdk
+import phisdk.graph
 from phisdk import DataLayout, DataType, errors, ops
 from phisdk.plugin import Device
 from support.plugins import Memory, toy, view
@@ -71,6 +72,19 @@ def test_7_layout_chooses_between_kernels(register):
     for layout in (DataLayout.NHWC, DataLayout.NCHW):
         ops.relu(ops.copy(x, place="toy", layout=layout))
     assert ran == [DataLayout.NHWC, DataLayout.NCHW]
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, phisdk.graph.compile], ids=["eager", "compiled"])
+def test_8_eager_and_compiled_calls_follow_the_same_rules(mode):
+    run = mode(lambda x: ops.exp(x @ x))
+    x = ops.zeros((2, 2), place="sim_xpu")
+    for forced, fallen in [([], {"exp"}), (["matmul"], {"exp", "matmul"})]:
+        with phisdk.config(fallback="allow", force_fallback=forced), phisdk.trace() as trace:
+            result = run(x)
+        assert (set(trace.fallbacks), result.place) == (fallen, x.place)
+        assert result.tolist() == [[1, 1], [1, 1]]
+    with phisdk.config(fallback="error"), pytest.raises(errors.FallbackError, match="exp"):
+        run(x)
 
 
 def test_9_a_warm_call_still_sees_new_placement_and_new_values():

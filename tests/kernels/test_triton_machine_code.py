@@ -160,3 +160,10 @@ def test_other_targets(machine):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_setting(family, dtype, machine):
     assert [fault for case in family(machine, dtype) for fault in faults(case)] == []
+
+
+def test_a_real_spill_is_reported():
+    square = dense((4096, 4096), F32)
+    rule = kernels.plan_matmul(A100, square, square, square).choice.settings
+    crowded = kernels.plan_matmul(A100, square, square, square, settings=rule._replace(warps=1))
+    assert inspect_plan(crowded)[0].spilled_bytes > 0

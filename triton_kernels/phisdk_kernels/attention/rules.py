@@ -105,6 +105,8 @@ class AttentionProblem:
         wide_and_added = self.mask != torch.bool and self.padded_width > 64
         if self.mask and (wide_and_added or self.dtype == torch.float32):
             tiling = tiling._replace(n=16)  # a tile of the mask takes the registers left
+        if self.mask_form == "any" and not machine.is_hopper:
+            tiling = tiling._replace(n=16)  # without wgmma, operands take them
         return self._fitted(machine, tiling, held=2)
 
     def gradient_part(self, machine: Machine) -> int:

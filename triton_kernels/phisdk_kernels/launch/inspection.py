@@ -50,9 +50,11 @@ def _read_cuda(compiled: Any) -> dict[str, Any]:
         file.flush()
         command = [cuobjdump_path(), "-res-usage", "-sass", file.name]
         sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    # The assembler may reserve a frame that no instruction reads or writes.
+    uses_stack = bool(re.search(r"\b(STL|LDL)\b", sass))
     return {
         "registers": _number(r"REG:(\d+)", sass),
-        "spilled_bytes": _number(r"STACK:(\d+)", sass),
+        "spilled_bytes": _number(r"STACK:(\d+)", sass) if uses_stack else 0,
         "wide_loads": bool(re.search(r"\bLDG(STS)?\.[\w.]*128|\bUTMALDG", sass)),
         "wide_stores": bool(re.search(r"\bSTG\.[\w.]*128|\bUTMASTG", sass)),
         "wgmma": bool(re.search(r"\b[HQI]GMMA", sass)),

@@ -15,7 +15,6 @@ import numpy as np
 import phisdk
 import phisdk.graph
 from phisdk import ops
-from phisdk.dispatch.discovery import get_runtime
 from phisdk.plugin import Backend, DataLayout, Device
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -37,6 +36,7 @@ def eager_and_compiled(family, place):
 
     import phisdk.torch
     from support.architectures import build, moved
+    from support.warm_calls import trace_and_peak
 
     torch.compiler.reset()
     device = phisdk.torch.device(place)
@@ -45,13 +45,8 @@ def eager_and_compiled(family, place):
     for run in (model.to(device), torch.compile(model, backend="phisdk")):
         with torch.no_grad(), phisdk.config(fallback="allow"):
             run(**inputs)
-            gc.collect()
-            get_runtime(place).reset_peak()
-            run(**inputs)
-            peak = phisdk.memory_stats(place).peak
-            with phisdk.trace() as trace:
-                run(**inputs)
-        yield trace, peak
+            measured = trace_and_peak(run, inputs, place)
+        yield measured
 
 
 def traffic():

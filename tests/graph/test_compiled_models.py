@@ -1,5 +1,4 @@
 import copy
-import gc
 import statistics
 
 import pytest
@@ -7,9 +6,9 @@ import torch
 
 pytest.importorskip("transformers")
 import phisdk
-from phisdk.dispatch.discovery import get_runtime
 from support.architectures import FAMILIES, build, moved
 from support.programs import assert_close, compiled
+from support.warm_calls import trace_and_peak
 
 ELSEWHERE = [
     pytest.param(family, place, marks=pytest.mark.slow)
@@ -43,13 +42,7 @@ def warm_calls(family, device, place):
         inputs = moved(inputs, device)
         for run in (model.to(device), compiled(model)):
             assert_close(run(**inputs).logits, want)
-            gc.collect()
-            get_runtime(place).reset_peak()
-            run(**inputs)
-            peak = phisdk.memory_stats(place).peak
-            with phisdk.trace() as trace:
-                run(**inputs)
-            yield trace, peak
+            yield trace_and_peak(run, inputs, place)
 
 
 def test_a_young_device_moves_far_fewer_bytes(phi):

@@ -9,7 +9,7 @@ from typing import Any
 from phisdk.codegen.loops import Fault, Loops, Lowered, Number, Operand, Step, Store
 from phisdk.codegen.safety import make_safe
 from phisdk.core.dtype import DataType
-from phisdk.core.errors import DivisionByZeroError, OutOfRangeError, PhiError
+from phisdk.core.errors import OutOfRangeError, PhiError
 from phisdk.core.meta import TensorMeta
 from phisdk.core.shapes import Shape, broadcast_strides, collapse, contiguous_strides, memory_order
 from phisdk.dispatch.context import KernelContext
@@ -80,9 +80,9 @@ class _Builder:
 
     def assign(self, targets: list[str], values: Iterable[Expr], supported: Supported) -> None:
         """Store a value in each output."""
-        safe, zero_divisors = make_safe(values, supported)
-        for condition in zero_divisors:
-            self.fault(condition, DivisionByZeroError, "integer division by zero")
+        safe, failures = make_safe(values, supported)
+        for condition, (error, message) in failures.items():
+            self.fault(condition, error, message)
         for target, value, meta in zip(targets, safe, self.ctx.outputs, strict=True):
             self.stores.append((target, value.to(meta.dtype)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from phisdk.core.dtype import DataType
+from phisdk.core.errors import DivisionByZeroError, PhiError
 from phisdk.ops import scalar as s
 from phisdk.ops.scalar import Expr
 
@@ -16,17 +17,20 @@ _LOGICAL = {
 
 def make_safe(
     roots: Iterable[Expr], supported: Callable[[Expr], bool]
-) -> tuple[tuple[Expr, ...], list[Expr]]:
-    """`roots` in `supported` intrinsics, and the conditions under which they divide by zero."""
-    zero_divisors: list[Expr] = []
+) -> tuple[tuple[Expr, ...], dict[Expr, tuple[type[PhiError], str]]]:
+    """`roots` in `supported` intrinsics, and the error for each condition under which they fail."""
+    failures: dict[Expr, tuple[type[PhiError], str]] = {}
 
     def change(node: Expr) -> Expr:
+        if node.kind == "checked":
+            failures.setdefault(~node.args[1], node.value)
+            return node.args[0]
         if node.dtype is DataType.bool and node.kind in _LOGICAL:
             return Expr(_LOGICAL[node.kind], node.dtype, node.args)
         if node.kind == "trunc_divide" and node.dtype.is_float:
             return s.trunc(node.args[0] / node.args[1])
         if node.kind in ("trunc_divide", "fmod") and node.dtype.is_integer:
-            zero_divisors.append(node.args[1].eq(0))
+            failures[node.args[1].eq(0)] = DivisionByZeroError, "integer division by zero"
             return _divided(node, *node.args)
         if node.kind in ("bitwise_left_shift", "bitwise_right_shift"):
             return _shifted(node, *node.args)
@@ -36,7 +40,8 @@ def make_safe(
         return node.kind not in ("floor_divide", "remainder") and supported(node)
 
     safe = s.rewrite(s.expand(roots, is_kept), change)
-    return s.expand(safe, is_kept), list(dict.fromkeys(zero_divisors))
+    conditions = s.expand(failures, is_kept)
+    return s.expand(safe, is_kept), dict(zip(conditions, failures.values(), strict=True))
 
 
 def _divided(node: Expr, x: Expr, y: Expr) -> Expr:

@@ -48,6 +48,11 @@ def _run(ctx: KernelContext, node: Expr, args: list[Tensor], values: tuple[Any, 
             return OPS["iota"].function(math.prod(sizes), ctx.place).reshape(sizes)
         case "cast":
             return copy(args[0], node.dtype)
+        case "checked":
+            # Reading the verdict keeps the check alive for as long as the value is.
+            error, message = node.value
+            passed = OPS["check"].function(args[1], error.__name__, message)
+            return OPS["where"].function(passed, args[0], args[0])
         case kind if kind in REDUCTIONS:
             rows = args[0].expand(shape)
             if not ctx.formula.axes:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 from phisdk.core.dtype import DEFAULTS, DataType, Kind, promote_types
+from phisdk.core.errors import PhiError
 from phisdk.core.host import host_number
 from phisdk.core.locks import fork_safe_lock
 from phisdk.core.meta import NUMBERS, TensorMeta
@@ -36,6 +37,7 @@ class Expr:
     | `index` | this position's row-major offset within the dimensions `value` |
     | `size` | the number of elements in the dimensions `value` |
     | `cast` | `args[0]` as `dtype`; a cast to a narrow float rounds |
+    | `checked` | `args[0]`; where `args[1]` is false, raises `value`, an error class and message |
     | one of `REDUCTIONS` | `args[0]` reduced over the formula's axes; NaN wins in amax and amin |
     | anything else | the op of that name, on `args` of one dtype that is never a narrow float |
 
@@ -133,6 +135,16 @@ def call(kind: str, *terms: Term) -> Expr:
 def where(condition: Expr, chosen: Term, other: Term) -> Expr:
     args = _promoted([chosen, other])
     return Expr("where", args[0].dtype, (condition.to(DataType.bool), *args))
+
+
+def checked(value: Term, ok: Expr, error: type[PhiError], message: str) -> Expr:
+    """`value`. If `ok` is false anywhere, `error` is raised by the next wait for the device.
+
+    A `where` around it does not switch the check off. Keep `message` free of sizes.
+    """
+    value = const(value)
+    value = value.to(DEFAULTS[value.dtype.kind]) if value.weak else value
+    return Expr("checked", value.dtype, (value, ok.to(DataType.bool)), (error, message))
 
 
 def _promoted(terms: Iterable[Term]) -> tuple[Expr, ...]:

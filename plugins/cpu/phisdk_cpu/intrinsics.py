@@ -59,13 +59,23 @@ def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     return reduce(lambda total, c: total * x + c, coefficients[1:], scalar.const(coefficients[0]))
 
 
-def _checked(divide: Function) -> Function:
+def _refusing_zero(divide: Function) -> Function:
     def checked(x: Array, y: Array, out: Array = None) -> Array:
         if not y.all():
             raise errors.DivisionByZeroError("integer division by zero")
         return divide(x, y, out)
 
     return checked
+
+
+def _check(node: Expr, shape: Shape, value: Array, ok: Array, out: Array = None) -> Array:
+    if not ok.all():
+        error, message = node.value
+        raise error(message)
+    if out is None:
+        out = np.empty(shape, node.dtype.numpy)
+    out[...] = value
+    return out
 
 
 def _integer_trunc_divide(x: Array, y: Array, out: Array = None) -> Array:
@@ -79,10 +89,10 @@ def _integer_pow(x: Array, y: Array, out: Array = None) -> Array:
 
 
 _INTEGER = {
-    "trunc_divide": _checked(_integer_trunc_divide),
-    "floor_divide": _checked(np.floor_divide),
-    "fmod": _checked(np.fmod),
-    "remainder": _checked(np.remainder),
+    "trunc_divide": _refusing_zero(_integer_trunc_divide),
+    "floor_divide": _refusing_zero(np.floor_divide),
+    "fmod": _refusing_zero(np.fmod),
+    "remainder": _refusing_zero(np.remainder),
     "pow": _integer_pow,
 }
 _POWERS: dict[float, Function] = {
@@ -149,6 +159,8 @@ def function_for(node: Expr, given: Sequence[Shape]) -> Function:
     many = math.prod(shape) > FEW
     if dtype.is_integer and kind in _INTEGER:
         return _INTEGER[kind]
+    if kind == "checked":
+        return partial(_check, node, shape)
     if kind == "where":
         return partial(_where_by_bits, shape) if many and dtype.itemsize <= 8 else _where
     if kind == "pow" and dtype.is_float and given[1] == ():

@@ -2,93 +2,138 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from phisdk.core.device import Device
+import numpy as np
+
+from phisdk.core.device import Device, MemoryStats
+from phisdk.core.errors import DeviceLostError
 
 MIN_BLOCK = 256
 IDLE_ALLOWANCE = 64 << 20
 """Idle bytes always worth keeping. Beyond it, the cache may hold half of the peak."""
 
+# The garbage collector does not track arrays, so a token outlives every finalizer of its cycle.
+_new_token = np.empty(()).view
 
+
+@lru_cache(4096)
 def block_size(nbytes: int) -> int:
     """Round up to one of eight sizes per power of two, so that changing shapes reuse blocks."""
     step = max(MIN_BLOCK, 1 << max(nbytes.bit_length() - 4, 0))
     return -(-max(nbytes, 1) // step) * step
 
 
-@dataclass(frozen=True)
-class MemoryStats:
-    """Bytes in live tensors, their high-water mark, and bytes held from the device."""
+class _Lease(weakref.ref[Any]):
+    """A block in use, and a weak reference to the token that its user holds."""
 
-    allocated: int
-    peak: int
-    reserved: int
+    __slots__ = ("handle", "size")
+    handle: Any
+    size: int
+    __hash__ = object.__hash__
+
+
+class _Stack(list[Any]):
+    popped = property(list.pop)
+    """`pop()` without a call, after which Python could raise Ctrl-C and lose the item."""
 
 
 class CachingAllocator:
     """Keeps released blocks for reuse, which is safe because a device's queue is in order.
 
-    `release` runs in finalisers on any thread, so it takes no lock and never calls the device.
+    It holds every handle until `Device.free`, so that a handle's own finalizer cannot run early.
+    Releasing a block runs no Python code, which would swallow Ctrl-C. A block moves between lists
+    with no call on the way, so that neither Ctrl-C nor another thread finds it in none.
     """
 
     def __init__(self, device: Device, wait: Callable[[], None]) -> None:
         self._device, self._wait = device, wait
-        self._idle: defaultdict[int, list[Any]] = defaultdict(list)
         self._recycle = device.recycle if type(device).recycle is not Device.recycle else None
-        self.allocated = self.peak = self.reserved = 0
+        self._idle: defaultdict[int, _Stack] = defaultdict(_Stack)
+        self._leases: dict[_Lease, None] = {}
+        self._ended = _Stack()
+        self._end = self._ended.append
+        self._allocated = self._peak = self._reserved = self._peak_reserved = 0
 
-    def allocate(self, size: int) -> Any:
-        """A handle to a block of `size`, which comes from `block_size`."""
+    def allocate(self, nbytes: int, exact: bool = False) -> tuple[Any, object]:
+        """A handle, and a token: the block is in use for as long as the token lives."""
+        token = _new_token()
+        lease = _Lease(token, self._end)
+        if self._ended:
+            self._reclaim()
+        size = block_size(nbytes)
+        if not self._idle[size] and self._idle.get(nbytes):
+            size = nbytes
         try:
-            handle = self._idle[size].pop()
+            lease.handle, lease.size = self._idle[size].popped, size
+            reused = True
         except IndexError:
-            handle = self._reserve(size)
-        else:
-            if self._recycle:
-                try:
-                    self._recycle(handle)
-                except BaseException:
-                    self._idle[size].append(handle)
-                    raise
-        self.allocated += size
-        if self.allocated > self.peak:
-            self.peak = self.allocated
-        return handle
+            reused = False
+        if not reused:
+            self._reserve(lease, max(nbytes, 1) if exact else size, nbytes)
+        self._leases[lease] = None
+        self._allocated += lease.size
+        if self._allocated > self._peak:
+            self._peak = self._allocated
+        if reused and self._recycle:
+            self._recycle(lease.handle)
+        return lease.handle, token
 
-    def release(self, handle: Any, size: int) -> None:
-        self.allocated -= size
-        self._idle[size].append(handle)
+    def _reclaim(self) -> None:
+        """Move the blocks whose tokens have died to the cache."""
+        ended, leases = self._ended, self._leases
+        while ended:
+            try:
+                lease = ended.popped
+            except IndexError:  # Another thread took the last one.
+                return
+            if lease in leases:  # A failed allocation has a lease too.
+                del leases[lease]
+                self._allocated -= lease.size
+                self._idle[lease.size].append(lease.handle)
 
-    def _reserve(self, size: int) -> Any:
-        if self.reserved - self.allocated > IDLE_ALLOWANCE + self.peak // 2:
+    def _reserve(self, lease: _Lease, size: int, nbytes: int) -> None:
+        if self._reserved - self._allocated > IDLE_ALLOWANCE + self._peak // 2:
             self.empty_cache()
-        handle = self._device.alloc(size)
-        self.reserved += size
-        return handle
+        try:
+            lease.handle = self._device.alloc(size)
+        except Exception as error:
+            # Rounding up may have crossed the device's limit on one buffer.
+            if size - max(nbytes, 1) < MIN_BLOCK or isinstance(error, DeviceLostError):
+                raise
+            lease.handle, size = self._device.alloc(nbytes), nbytes
+        lease.size = size
+        self._reserved += size
+        if self._reserved > self._peak_reserved:
+            self._peak_reserved = self._reserved
 
     def empty_cache(self) -> None:
-        # Take the blocks before waiting: one released later may still have work queued on it.
-        taken = [(size, h) for size, idle in list(self._idle.items()) for h in _drain(idle)]
+        self._reclaim()
+        taken = _Stack()
         try:
+            # Take the blocks before waiting: one released later may still have work queued on it.
+            for size, idle in list(self._idle.items()):
+                with suppress(IndexError):
+                    while idle:
+                        taken.append((size, idle.popped))
             self._wait()
             while taken:
-                size, handle = taken.pop()
-                self.reserved -= size
+                size, handle = taken.popped
+                self._reserved -= size
                 self._device.free(handle)
         finally:
             for size, handle in taken:
                 self._idle[size].append(handle)
 
+    def memory_stats(self) -> MemoryStats:
+        self._reclaim()
+        return MemoryStats(self._allocated, self._peak, self._reserved, self._peak_reserved)
 
-def _drain(blocks: list[Any]) -> list[Any]:
-    """Pop one at a time, since other threads pop from the same list."""
-    taken = []
-    try:
-        while True:
-            taken.append(blocks.pop())
-    except IndexError:
-        return taken
+    def reset_peak(self) -> None:
+        self._reclaim()
+        self._peak, self._peak_reserved = self._allocated, self._reserved

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,6 +14,16 @@ from numpy.typing import NDArray
 from phisdk.core.meta import TensorMeta
 
 Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Bytes in live tensors and bytes held from the device, each with its high-water mark."""
+
+    allocated: int = 0
+    peak: int = 0
+    reserved: int = 0
+    peak_reserved: int = 0
 
 
 class Device(ABC):
@@ -75,6 +86,10 @@ class Device(ABC):
     def recycle(self, handle: Any) -> None:  # noqa: B027
         """Called when cached memory is handed out again; a place to poison it."""
 
+    def available_memory(self) -> int | None:
+        """Bytes that could still be allocated, on a device that other programs may share."""
+        return None
+
     def stores(self, dtype: Any) -> bool:
         """Whether this device holds a dtype of its backend's table, where devices differ."""
         return True
@@ -107,6 +122,13 @@ class ArrayDevice(Device):
 
     def empty_cache(self) -> None:
         """Return the library's cached memory to the system."""
+
+    def memory_stats(self) -> MemoryStats:
+        """The library's own accounts, if it keeps any."""
+        return MemoryStats()
+
+    def reset_peak(self) -> None:
+        """Start both high-water marks again from the present."""
 
 
 class HostDevice(ArrayDevice):

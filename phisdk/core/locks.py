@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from threading import RLock
-from weakref import WeakSet
 
-_LOCKS: WeakSet[RLock] = WeakSet()
+from phisdk.core.weak import WeakValues
+
+_LOCKS: WeakValues[RLock] = WeakValues()
+_NUMBERS = itertools.count()
 
 
 def fork_safe_lock() -> RLock:
     """A re-entrant lock, since finalisers can run while it is held."""
-    lock = RLock()
-    _LOCKS.add(lock)
-    return lock
+    return _LOCKS.setdefault(next(_NUMBERS), RLock())
 
 
 def _release_in_child() -> None:
-    for lock in _LOCKS:
+    for lock in _LOCKS.values():
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from functools import reduce
 from operator import mul
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
 from phisdk.core.dtype import DEFAULTS, DataType, Kind, promote_types
 from phisdk.core.layout import DataLayout
@@ -21,6 +20,7 @@ from phisdk.core.shapes import (
     same_strides,
     strides_in_order,
 )
+from phisdk.core.weak import WeakValues
 
 
 class TensorMeta:
@@ -44,7 +44,7 @@ class TensorMeta:
     is_dense: bool
     """Whether some order of the dimensions is contiguous: no gaps and no repeats."""
     is_number: ClassVar[bool] = False
-    _known: ClassVar[WeakValueDictionary[Any, TensorMeta]] = WeakValueDictionary()
+    _known: ClassVar[WeakValues[TensorMeta]] = WeakValues()
 
     def __new__(
         cls, place: Place, dtype: DataType, shape: Shape, strides: Shape | None = None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
 from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.locks import fork_safe_lock
+from phisdk.core.weak import WeakValues
 
 BACKEND_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 _PLACE = re.compile(rf"\s*({BACKEND_NAME.pattern})\s*(?::\s*([0-9]{{1,4}})\s*)?")
@@ -22,7 +22,7 @@ class Place:
     __slots__ = ("__weakref__", "backend", "index")
     backend: str
     index: int
-    _known: ClassVar[WeakValueDictionary[tuple[str, int], Place]] = WeakValueDictionary()
+    _known: ClassVar[WeakValues[Place]] = WeakValues()
 
     def __new__(cls, place: str | Place, index: int | None = None) -> Place:
         if isinstance(place, Place) and index is None:

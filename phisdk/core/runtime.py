@@ -11,9 +11,9 @@ from threading import Thread, current_thread
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
-from phisdk.core.allocator import CachingAllocator, MemoryStats, block_size
+from phisdk.core.allocator import CachingAllocator
 from phisdk.core.derived import DERIVED
-from phisdk.core.device import ArrayDevice, Bytes, Device, HostDevice
+from phisdk.core.device import ArrayDevice, Bytes, Device, HostDevice, MemoryStats
 from phisdk.core.errors import DeviceError, DeviceLostError, OutOfMemoryError, PhiError
 from phisdk.core.late_errors import LateErrors
 from phisdk.core.locks import fork_safe_lock
@@ -57,9 +57,14 @@ class Runtime:
         if self.arrays:
             handle = self.retrying(nbytes, self.device.alloc, max(nbytes, 1))
             return Storage(self, handle, nbytes, self.place is CPU)
-        block = block_size(nbytes)
-        storage = PooledStorage(self, self.retrying(nbytes, self.allocator.allocate, block), nbytes)
-        storage.block = block
+        try:
+            block = self.allocator.allocate(nbytes)
+        except Exception as error:
+            self._raise_unless_out_of_memory(nbytes, error)
+            block = None
+        handle, token = block or self._retry(nbytes, self.allocator.allocate, nbytes, True)
+        storage = PooledStorage(self, handle, nbytes)
+        storage.token = token
         return storage
 
     def retrying(self, nbytes: int, allocate: Callable[..., _T], *args: Any) -> _T:
@@ -67,21 +72,32 @@ class Runtime:
         try:
             return allocate(*args)
         except Exception as error:
-            if not self._is_out_of_memory(error):
-                raise self.failure(f"allocating {nbytes:,} bytes", error)  # noqa: B904
+            self._raise_unless_out_of_memory(nbytes, error)
+        return self._retry(nbytes, allocate, *args)
+
+    def _retry(self, nbytes: int, allocate: Callable[..., _T], *args: Any) -> _T:
         gc.collect()
         self.empty_cache()
         try:
             return allocate(*args)
         except Exception as error:
-            if not self._is_out_of_memory(error):
-                raise self.failure(f"allocating {nbytes:,} bytes", error)  # noqa: B904
+            self._raise_unless_out_of_memory(nbytes, error)
             sizes = [f"tried to allocate {nbytes:,} bytes"]
-            if not self.arrays:
-                sizes.append(f"{self.allocator.allocated:,} are in use")
+            if (stats := self.memory_stats()).peak or not self.arrays:
+                sizes.append(f"{stats.allocated:,} are in use")
             if self.device.capacity:
                 sizes.append(f"the capacity is {self.device.capacity:,}")
-            raise OutOfMemoryError(f"{self.place} is out of memory: {', '.join(sizes)}") from error
+            reason = f" ({error})" if str(error) else ""
+            raise OutOfMemoryError(
+                f"{self.place} is out of memory: {', '.join(sizes)}{reason}"
+            ) from error
+
+    def _raise_unless_out_of_memory(self, nbytes: int, error: Exception) -> None:
+        try:
+            if not self._is_out_of_memory(error):
+                raise self.failure(f"allocating {nbytes:,} bytes", error)
+        finally:
+            del error  # It may be what is raised, and its traceback then holds this frame.
 
     def _is_out_of_memory(self, error: Exception) -> bool:
         if self.arrays:
@@ -93,11 +109,10 @@ class Runtime:
         self._guarded("freeing memory", (self.arrays or self.allocator).empty_cache)
 
     def memory_stats(self) -> MemoryStats:
-        """All zero on an `ArrayDevice`, whose library keeps its own accounts."""
-        return MemoryStats(self.allocator.allocated, self.allocator.peak, self.allocator.reserved)
+        return (self.arrays or self.allocator).memory_stats()
 
     def reset_peak(self) -> None:
-        self.allocator.peak = self.allocator.allocated
+        (self.arrays or self.allocator).reset_peak()
 
     def write(self, handle: Any, offset: int, host: Bytes, *, owned: bool = False) -> None:
         """Copy to the device. The caller may change `host` afterwards unless it is `owned`."""

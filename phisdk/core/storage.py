@@ -32,6 +32,7 @@ class Storage:
         """Whether code outside phisdk can write here, so that `version` proves nothing."""
         self.format: BlockedFormat | None = None
         self.derived: Any = None
+        """None, or the transformed copies that `DERIVED` keeps, by key."""
 
     def touch(self) -> None:
         """Call before every write."""
@@ -45,8 +46,5 @@ class Storage:
 class PooledStorage(Storage):
     """Storage that returns to the caching allocator with its last view."""
 
-    __slots__ = ("block",)
-    block: int
-
-    def __del__(self) -> None:
-        self.runtime.allocator.release(self.handle, self.block)
+    __slots__ = ("token",)
+    token: object

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from phisdk.core.allocator import MemoryStats
+from phisdk.core.device import MemoryStats
 from phisdk.core.place import Place
 from phisdk.dispatch.discovery import get_runtime
 

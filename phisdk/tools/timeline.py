@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from phisdk.core.allocator import MemoryStats
+from phisdk.core.device import MemoryStats
 from phisdk.core.observers import Event
 from phisdk.core.place import Place
 

@@ -24,7 +24,7 @@ _SPARE = _C._dispatch_key_parse(SPARE_KEY)
 from_capsule = _C._from_dlpack
 StorageBase = _C.StorageBase
 Engine = _C._ImperativeEngine
-DeviceGuard = _C._acc.DeviceGuard
+DeviceGuard, DeviceHooks = _C._acc.DeviceGuard, _C._acc.PrivateUse1Hooks
 DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
 takes_numbers = _C._should_allow_numbers_as_tensors
 set_conj, set_neg = _C._set_conj, _C._set_neg
@@ -41,8 +41,8 @@ def slot_holder() -> str | None:
     return name if name != "privateuseone" or hasattr(torch, name) else None
 
 
-def register_device_type(name: str, module: Any, guard: Any) -> None:
-    backend_registration._setup_privateuseone_for_python_backend(name, module, None, guard)
+def register_device_type(name: str, module: Any, hooks: Any, guard: Any) -> None:
+    backend_registration._setup_privateuseone_for_python_backend(name, module, hooks, guard)
 
 
 def replace_engine(engine: Any) -> None:

@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 import torch
 
 from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.locks import fork_safe_lock
 from phisdk.core.place import Place
+from phisdk.core.weak import WeakValues
 from phisdk.ops.random import Generator
 from phisdk.torch import _private
 from phisdk.torch.devices import TYPE, device_of, place_of
@@ -32,7 +32,7 @@ class PhiGenerator(_CpuGenerator):
     def __init__(self, device: Any) -> None:
         self._device = device_of(place_of(device))
         self.stream = Generator(super().initial_seed())
-        _PHI_GENERATORS[_private.identity(self)] = self
+        _PHI_GENERATORS.setdefault(_private.identity(self), self)
 
     @property
     def device(self) -> torch.device:
@@ -99,7 +99,7 @@ class AnyGenerator(_CpuGenerator, metaclass=_MakesEither):
     """Stands in for `torch.Generator`, whose constructor cannot learn of a Python device."""
 
 
-_PHI_GENERATORS: WeakValueDictionary[int, PhiGenerator] = WeakValueDictionary()
+_PHI_GENERATORS: WeakValues[PhiGenerator] = WeakValues()
 DEFAULTS: dict[Place, PhiGenerator] = {}
 _BORROWING = fork_safe_lock()
 

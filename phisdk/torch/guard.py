@@ -29,8 +29,10 @@ class _Thread(threading.local):
         self.set_aside: list[BaseException] | None = None
         """A list while this thread runs backward."""
         self.asked: dict[int, Any] = {}
-        """Holds the answer from when PyTorch looks `type_` up until it calls it."""
+        """Holds the answer from when PyTorch looks a method up until it calls it."""
         self.answer = partial(self.asked.pop, 0, _private.DEVICE_TYPE)
+        self.hook_answer = partial(self.asked.pop, 0)
+        """A hook's argument, if it has one, becomes the unused default."""
         self.gets_signals = threading.current_thread() is threading.main_thread()
 
 
@@ -67,3 +69,16 @@ class Guard(_private.DeviceGuard):
                 (_,) = map(_raise_later, [threading.get_ident()], [type(error)])
         THREAD.asked[0] = _private.DEVICE_TYPE
         return THREAD.answer
+
+
+class Hooks(_private.DeviceHooks):
+    """Says yes to each question. Ctrl-C between its look-up and its call would leak a frame."""
+
+    @property
+    @_private.hidden_from_dynamo
+    @_uninterrupted_entry
+    def is_available(self) -> Any:
+        THREAD.asked[0] = True
+        return THREAD.hook_answer
+
+    has_primary_context = is_built = is_available

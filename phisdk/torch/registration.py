@@ -72,7 +72,7 @@ def _register() -> None:
     # The first pass starts a thread for each kind of device, after which no forked child can train.
     engine.run_nothing()
     _private.replace_engine(engine)
-    _private.register_device_type(TYPE, module, _GUARD)
+    _private.register_device_type(TYPE, module, _HOOKS, _GUARD)
     torch.Generator = generators.AnyGenerator
     storage_methods.install()
     constructors.install()
@@ -86,7 +86,7 @@ def _register() -> None:
     _LIBRARIES.extend([aten, everything])
 
 
-_GUARD = guard.Guard()
+_HOOKS, _GUARD = guard.Hooks(), guard.Guard()
 
 
 def _unlisted(op: Overload, *args: Any, **kwargs: Any) -> Any:

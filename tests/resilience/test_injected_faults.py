@@ -1,6 +1,7 @@
 """What holds after each kind of fault."""
 
 import gc
+import inspect
 import os
 import signal
 import subprocess
@@ -97,17 +98,16 @@ def test_ctrl_c_during_a_wait_loses_no_queued_work(device):
     assert ops.add_(x, 1).tolist() == [2, 2, 2]
 
 
-# Python reports, and then drops, an interrupt that lands in a finaliser.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_anywhere_in_a_first_call_leaves_the_sdk_usable(device):
     for line in range(1, 1500, 7):
         x, countdown = ops.ones(line, place="flaky"), iter(range(line, 0, -1))
         phisdk.synchronize("flaky")
 
         def interrupt(frame, event, argument, countdown=countdown):
-            # Python looks for signals on entering a function.
-            finalising = frame.f_code.co_name in ("__del__", "release", "remove")
-            if next(countdown, None) == 1 and not finalising:
+            # Python looks for signals on entering a function, but not on closing a generator.
+            is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+            if next(countdown, None) == 1 and not is_generator:
                 os.kill(os.getpid(), signal.SIGINT)
 
         try:

@@ -181,8 +181,6 @@ def test_ctrl_c_fork_and_exit():
                 return torch.autograd.grad((x.requires_grad_().view(3) * x).sum(), x)[0].tolist()
 
         gradient(x)
-        # Python loses an exception that is raised in a finaliser, so interrupt again.
-        sys.unraisablehook = lambda lost: signal.setitimer(signal.ITIMER_REAL, 1e-4)
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGINT))
         for delay in range(100, 700):
             try:
@@ -205,3 +203,39 @@ def test_ctrl_c_fork_and_exit():
         queued.append(queued)
     """
     assert run_python(program).startswith("[2.0, 2.0, 2.0] driver:0 is lost: it was opened before")
+
+
+def test_ctrl_c_during_training_is_never_swallowed_and_leaks_nothing():
+    program = """
+        import gc, signal, torch, phisdk, phisdk.torch
+
+        device = phisdk.torch.device("sim")
+        layers = torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Dropout(), torch.nn.LayerNorm(4)
+        model, x = torch.nn.Sequential(*layers).to(device), torch.ones(2, 4, device=device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step():
+            with torch.enable_grad():
+                optimizer.zero_grad()
+                model(x).sum().backward()
+                optimizer.step()
+
+        def allocated():
+            step()
+            phisdk.synchronize("sim")
+            gc.collect()
+            return phisdk.memory_stats("sim").allocated
+
+        before = allocated()
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGINT))
+        for delay in range(100, 2000, 2):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay / 1e6)
+                for _ in range(200):
+                    step()
+                print("an interrupt was lost")
+            except KeyboardInterrupt:
+                pass
+        print("leaked", allocated() - before)
+    """
+    assert run_python(program) == "leaked 0\n"

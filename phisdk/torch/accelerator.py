@@ -17,18 +17,6 @@ def _exchange_device(index: int) -> int:
     return previous
 
 
-def _statistics(index: int) -> dict[str, Any]:
-    return {
-        "allocated_bytes": {
-            "all": {
-                "current": module.memory_allocated(index),
-                "peak": module.max_memory_allocated(index),
-            }
-        },
-        "reserved_bytes": {"all": {"current": module.memory_reserved(index)}},
-    }
-
-
 def install() -> None:
     _private.replace_accelerator_calls(
         synchronizeDevice=module.synchronize,
@@ -41,7 +29,7 @@ def install() -> None:
         isAllocatorInitialized=module.is_available,
         emptyHostCache=lambda: None,
         emptyCache=module.empty_cache,
-        getDeviceStats=_statistics,
+        getDeviceStats=module.memory_stats_as_nested_dict,
         resetPeakStats=module.reset_peak_memory_stats,
         resetAccumulatedStats=lambda index: None,
         getMemoryInfo=module.mem_get_info,

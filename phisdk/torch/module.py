@@ -104,23 +104,37 @@ def memory_reserved(device: Any = None) -> int:
     return _runtime(device).memory_stats().reserved
 
 
+def max_memory_reserved(device: Any = None) -> int:
+    return _runtime(device).memory_stats().peak_reserved
+
+
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     """Free and total bytes."""
-    capacity = _runtime(device).device.capacity
+    hardware = _runtime(device).device
+    capacity, available = hardware.capacity, hardware.available_memory()
     if capacity is None:
         raise UnavailableError(f"{place_of(device)} does not state its capacity")
-    return capacity - memory_reserved(device), capacity
+    return capacity - memory_reserved(device) if available is None else available, capacity
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     _runtime(device).reset_peak()
 
 
+def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
+    stats = _runtime(device).memory_stats()
+    allocated = {"current": stats.allocated, "peak": stats.peak}
+    reserved = {"current": stats.reserved, "peak": stats.peak_reserved}
+    # A released block can be reused at once, so none is active without being allocated.
+    kinds = {"active_bytes": allocated, "allocated_bytes": allocated, "reserved_bytes": reserved}
+    return {kind: {"all": dict(figures)} for kind, figures in kinds.items()}
+
+
 def memory_stats(device: Any = None) -> dict[str, int]:
     return {
-        "allocated_bytes.all.current": memory_allocated(device),
-        "allocated_bytes.all.peak": max_memory_allocated(device),
-        "reserved_bytes.all.current": memory_reserved(device),
+        f"{kind}.all.{name}": figure
+        for kind, pools in memory_stats_as_nested_dict(device).items()
+        for name, figure in pools["all"].items()
     }
 
 

@@ -195,6 +195,25 @@ def test_memory_statistics(device, api):
     assert api.memory_reserved(device) > before
     api.empty_cache()
     assert api.memory_reserved(device) == before
+    assert api.max_memory_reserved(device) >= before + 4096
+    api.reset_peak_memory_stats(device)
+    assert api.max_memory_reserved(device) == before
+
+
+@pytest.mark.parametrize(
+    "place", ["sim:1", "gpu_interp", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_memory_statistics_count_inputs_and_results(device, place):
+    try:
+        device = phisdk.torch.device(place)
+    except phisdk.errors.UnavailableError as error:
+        pytest.skip(str(error))
+    before = allocated(place)
+    torch.phi.reset_peak_memory_stats(device)
+    x = torch.ones(1024).to(device).neg()
+    assert allocated(place) == before + x.nbytes
+    peak = torch.phi.max_memory_allocated(device)
+    assert torch.phi.max_memory_reserved(device) >= peak == before + 2 * x.nbytes
 
 
 def waits_for_an_event(device):

@@ -6,13 +6,24 @@ Listing devices imports this module, so torch and Triton are imported only once 
 from __future__ import annotations
 
 import os
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from phisdk.plugin import ArrayDevice, Bytes, DataType, Device, Place, TensorMeta, errors
+from phisdk.plugin import (
+    ArrayDevice,
+    Bytes,
+    DataType,
+    Device,
+    MemoryStats,
+    Place,
+    TensorMeta,
+    errors,
+    fork_safe_lock,
+)
 
 if TYPE_CHECKING:
     from phisdk_kernels import Machine
@@ -127,6 +138,45 @@ class InterpretedDevice(TritonDevice):
 
         return INTERPRETER
 
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        # torch keeps no accounts of host memory.
+        self._sizes: list[tuple[weakref.ref[Any], int]] = []
+        self._peak = 0
+        self._counting = fork_safe_lock()
+
+    def alloc(self, nbytes: int) -> Any:
+        handle = super().alloc(nbytes)
+        self._count(handle)
+        return handle
+
+    def allocator(self, meta: TensorMeta) -> Callable[[], Any]:
+        allocate = super().allocator(meta)
+
+        def allocate_and_count() -> Any:
+            array = allocate()
+            self._count(array.untyped_storage())
+            return array
+
+        return allocate_and_count
+
+    def _count(self, handle: Any) -> None:
+        with self._counting:
+            self._sizes.append((weakref.ref(handle), handle.nbytes()))
+            self._peak = max(self._peak, self._allocated())
+
+    def _allocated(self) -> int:
+        with self._counting:
+            self._sizes = [(handle, size) for handle, size in self._sizes if handle() is not None]
+            return sum(size for _, size in self._sizes)
+
+    def memory_stats(self) -> MemoryStats:
+        allocated = self._allocated()
+        return MemoryStats(allocated, self._peak, allocated, self._peak)
+
+    def reset_peak(self) -> None:
+        self._peak = self._allocated()
+
 
 class GpuDevice(TritonDevice):
     """`gpu:n` is torch's `cuda:n`."""
@@ -169,3 +219,16 @@ class GpuDevice(TritonDevice):
 
     def empty_cache(self) -> None:
         self.torch.cuda.empty_cache()
+
+    def memory_stats(self) -> MemoryStats:
+        stats = self.torch.cuda.memory_stats_as_nested_dict(self.index)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        return MemoryStats(
+            allocated["current"], allocated["peak"], reserved["current"], reserved["peak"]
+        )
+
+    def reset_peak(self) -> None:
+        self.torch.cuda.reset_peak_memory_stats(self.index)
+
+    def available_memory(self) -> int:
+        return self.torch.cuda.mem_get_info(self.index)[0]

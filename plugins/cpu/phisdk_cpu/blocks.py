@@ -28,6 +28,9 @@ _TILE = 128
 class Blocks:
     """The formula's space with its dimensions sorted and merged, and then cut into blocks."""
 
+    spans_rows = True
+    """Whether a block holds whole rows."""
+
     def __init__(self, formula: Formula, outputs: Sequence[TensorMeta], inputs: Sequence[Any]):
         self.count, self.inputs = len(outputs), inputs
         nodes, metas = scalar.walk(formula.outputs), [*outputs, *inputs]
@@ -38,7 +41,8 @@ class Blocks:
         self._merge(formula, order, strides, [node for node in nodes if node.kind == "index"])
 
         self.roots = scalar.rewrite(formula.outputs, self._count_from_block)
-        self.pieces = pieces(self.shape, self._block(formula))
+        self.block = self._block(formula)
+        self.pieces = pieces(self.shape, self.block)
         self.sizes = [[part.stop - part.start for part in parts] for parts in self.pieces]
         self.views = {}
         for at, walk in strides.items():
@@ -84,7 +88,7 @@ class Blocks:
             return self.shape
         for dim in [*crossed, -1] if crossed else []:
             least[dim] = _TILE
-        for axis in self.axes:
+        for axis in self.axes if self.spans_rows else ():
             least[axis] = self.shape[axis]
         steps = (node for node in scalar.walk(self.roots) if node.args or node.kind == "index")
         widest = max([4, *(node.dtype.itemsize for node in steps)])

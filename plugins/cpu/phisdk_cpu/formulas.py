@@ -12,7 +12,11 @@ from phisdk.plugin import Expr, Formula, KernelContext, Launch, TensorMeta, scal
 from phisdk_cpu.arrays import BLOCK, FEW
 from phisdk_cpu.blocks import SHORT, Blocks, is_one_pass
 from phisdk_cpu.intrinsics import simplify
+from phisdk_cpu.long_rows import staged
 from phisdk_cpu.program import compile_formula
+
+LARGEST_BLOCK = 1 << 20
+"""In elements. Rows that need larger blocks are reduced piece by piece."""
 
 
 def build(ctx: KernelContext) -> Launch:
@@ -33,7 +37,10 @@ def evaluator(formula: Formula, outputs: Sequence[TensorMeta], inputs: Sequence[
     formula = Formula(shape, axes, scalar.rewrite(formula.outputs, settle))
     in_order = all(meta.is_contiguous for meta in (*outputs, *inputs) if meta)
     if math.prod(shape) > _most_at_once(formula, in_order):
-        return Blocks(formula, outputs, inputs).launch
+        blocks = Blocks(formula, outputs, inputs)
+        if axes and math.prod(blocks.block) > LARGEST_BLOCK and not is_one_pass(formula):
+            return staged(formula, outputs, inputs, evaluator)
+        return blocks.launch
     given = [meta and (meta.dtype if meta.is_number else meta.shape) for meta in inputs]
     kept = [meta.shape if meta.ndim == len(shape) else formula.row_shape for meta in outputs]
     launch = compile_formula(formula, kept, given, in_order and math.prod(shape) <= FEW)

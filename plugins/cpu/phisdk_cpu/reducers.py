@@ -13,7 +13,7 @@ from phisdk_cpu.arrays import FEW, Array, Shape
 
 Reducer = Callable[..., Array]
 
-_UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
+UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
 _RUN = 64
 """Terms added one after another. Rounding error grows with it."""
 _DOT_RUN = 4096
@@ -27,10 +27,14 @@ def takes_factors(dtype: DataType, shape: Shape, axes: Shape) -> bool:
     return dtype.numpy in _ONES and rows_first and 0 not in shape
 
 
+def identity(kind: str, dtype: DataType) -> float:
+    low, high = dtype.limits
+    return {"sum": 0, "prod": 1, "amax": low, "amin": high}[kind]
+
+
 def reducer(kind: str, dtype: DataType, shape: Shape, axes: Shape) -> Reducer:
     """A function from an array of `shape` to a new one. `axes` count from the end."""
-    ufunc, (low, high) = _UFUNCS[kind], dtype.limits
-    initial = {"sum": 0, "prod": 1, "amax": low, "amin": high}[kind]
+    ufunc, initial = UFUNCS[kind], identity(kind, dtype)
 
     def plain(axis: int | Shape) -> Reducer:
         # With `initial`, NumPy does not copy the first of every row apart.

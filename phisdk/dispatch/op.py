@@ -58,6 +58,8 @@ class Op:
     """Attributes that the outputs already reflect, so that a kernel need not take them."""
     fixed: Mapping[str, DataType | None] = field(default_factory=dict)
     """Inputs that are not promoted: cast to the given dtype, or left alone for None."""
+    number_checks: Mapping[str, Callable[[Any, DataType], Any]] = field(default_factory=dict)
+    """Inputs whose value is checked against the call's dtype whenever it is a Python number."""
     mutates: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
     """Inputs whose transformed copies are worth keeping between calls."""

@@ -61,20 +61,27 @@ def _clobbers(
     if target is not source and target._storage is ctx.runtime:
         return False  # Both are fresh arrays, of which no view exists.
     a, b = target.meta, source.meta
-    start, end = target.byte_offset, target.byte_offset + a.span * a.dtype.itemsize
-    other, other_end = source.byte_offset, source.byte_offset + b.span * b.dtype.itemsize
+    (start, end), (other, other_end) = _bytes(target), _bytes(source)
     if max(start, other) >= min(end, other_end):
         return False
     if (start, end) == (other, other_end) and a.shape == b.shape and a.has_strides(b.strides):
         return not elementwise
-    if (
-        strict
-        and a.is_dense
-        and b.is_dense
-        and (start, end, a.strides) != (other, other_end, b.strides)
-    ):
+    if strict:
+        refuse_partial_overlap(ctx.op.name, target, source)
+    return True
+
+
+def refuse_partial_overlap(name: str, target: Tensor, source: Tensor) -> None:
+    """For two views of one storage. As in PyTorch, only dense ones are known to overlap."""
+    (start, end), (other, other_end) = _bytes(target), _bytes(source)
+    a, b = target.meta, source.meta
+    overlap = a.is_dense and b.is_dense and max(start, other) < min(end, other_end)
+    if overlap and (start, end, a.strides) != (other, other_end, b.strides):
         raise OverlapError(
-            f"{ctx.op}: some elements of the input tensor and the written-to tensor refer to a "
+            f"{name}: some elements of the input tensor and the written-to tensor refer to a "
             "single memory location; clone() the input first"
         )
-    return True
+
+
+def _bytes(x: Tensor) -> tuple[int, int]:
+    return x.byte_offset, x.byte_offset + x.meta.span * x.meta.dtype.itemsize

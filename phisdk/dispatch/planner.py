@@ -25,9 +25,26 @@ from phisdk.dispatch.tracing import TRACER
 
 def plan(ctx: KernelContext, mode: Mode) -> Runner:
     if mode.tracing:
-        return partial(_show_to_tracer, ctx)
+        return _checking_numbers(ctx, partial(_show_to_tracer, ctx))
     run = guard_overlap(ctx, _runner(ctx, mode))
-    return partial(_observed, ctx, run) if mode.observed else run
+    return _checking_numbers(ctx, partial(_observed, ctx, run) if mode.observed else run)
+
+
+def _checking_numbers(ctx: KernelContext, run: Runner) -> Runner:
+    """A plan serves any number, so inference cannot check one."""
+    checks = [
+        (slot, ctx.op.number_checks[param.name])
+        for slot, param, meta in ctx.slots()
+        if meta.is_number and param.name in ctx.op.number_checks
+    ]
+    dtype = ctx.dtype
+
+    def checked(*values: Any) -> Any:
+        for slot, check in checks:
+            check(values[slot], dtype)
+        return run(*values)
+
+    return checked if checks else run
 
 
 def preparation(ctx: KernelContext, choice: Choice) -> Preparation:

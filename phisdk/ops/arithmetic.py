@@ -19,6 +19,7 @@ from phisdk.ops._declare import (
     require,
     require_kind,
 )
+from phisdk.ops._overflow import fitting_arithmetic
 from phisdk.ops.scalar import Expr, ScalarExpr
 
 _SCALED = [
@@ -46,18 +47,27 @@ def _binary(name: str, doc: str, *args: Any, **options: Any) -> OpFunction:
 def _scaled(y: Expr, alpha: Expr | None) -> Expr:
     if alpha is None:
         return y
-    fits = alpha.dtype.kind <= max(y.dtype.kind, Kind.INTEGER)
+    is_bool = alpha.dtype is DataType.bool
+    fits = (
+        y.dtype is alpha.dtype if is_bool else alpha.dtype.kind <= max(y.dtype.kind, Kind.INTEGER)
+    )
     require(fits, f"alpha must not be {alpha.dtype.kind.name.lower()} for {y.dtype} inputs")
     return y * alpha.to(y.dtype)
 
 
-@pointwise(primitive=True, extras=("alpha",), samples=_SCALED)
+@pointwise(
+    primitive=True, extras=("alpha",), number_checks={"alpha": fitting_arithmetic}, samples=_SCALED
+)
 def add(x: Expr, y: Expr, *, alpha: ScalarExpr | None = None) -> Expr:
     """x + alpha * y."""
     return x + _scaled(y, alpha)
 
 
-@pointwise(NUMERIC, samples=_SCALED)
+@pointwise(
+    NUMERIC,
+    number_checks={"alpha": lambda alpha, dtype: fitting_arithmetic(-alpha, dtype)},
+    samples=_SCALED,
+)
 def sub(x: Expr, y: Expr, *, alpha: ScalarExpr | None = None) -> Expr:
     """x - alpha * y."""
     return x - _scaled(y, alpha)
@@ -184,7 +194,9 @@ def round(x: Expr) -> Expr:
 
 
 @pointwise(
-    REAL_NUMERIC, samples=[Sample((3, 67), -1, 2), Sample((9,), 0.1), Sample((3, 5), max=(5,))]
+    REAL_NUMERIC,
+    number_checks=dict.fromkeys(["min", "max"], fitting_arithmetic),
+    samples=[Sample((3, 67), -1, 2), Sample((9,), 0.1), Sample((3, 5), max=(5,))],
 )
 def clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     """x, raised to `min` and then lowered to `max`."""
@@ -200,20 +212,28 @@ def copysign(x: Expr, y: Expr) -> Expr:
     return s.where(s.signbit(y), -size, size)
 
 
-@pointwise(INEXACT)
+@pointwise(INEXACT, number_checks={"weight": fitting_arithmetic})
 def lerp(x: Expr, end: Expr, weight: Expr) -> Expr:
     """x + weight * (end - x), exact at both ends."""
     near = s.call("abs", weight) < 0.5
     return s.where(near, x, end) + s.where(near, weight, weight - 1) * (end - x)
 
 
-@pointwise(NUMERIC, samples=[Sample((3, 5), (5,), (3, 1), value=2)])
+@pointwise(
+    NUMERIC,
+    number_checks={"value": fitting_arithmetic},
+    samples=[Sample((3, 5), (5,), (3, 1), value=2)],
+)
 def addcmul(x: Expr, a: Expr, b: Expr, *, value: ScalarExpr = 1) -> Expr:  # type: ignore[assignment]
     """x + value * a * b."""
     return x + value.to(x.dtype) * a * b
 
 
-@pointwise(INEXACT, samples=[Sample((3, 5), (5,), Data((3, 1), 1, 5), value=2)])
+@pointwise(
+    INEXACT,
+    number_checks={"value": fitting_arithmetic},
+    samples=[Sample((3, 5), (5,), Data((3, 1), 1, 5), value=2)],
+)
 def addcdiv(x: Expr, a: Expr, b: Expr, *, value: ScalarExpr = 1) -> Expr:  # type: ignore[assignment]
     """x + value * a / b."""
     return x + value.to(x.dtype) * a / b

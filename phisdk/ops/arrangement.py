@@ -15,7 +15,7 @@ from phisdk.dispatch.params import Dims, Input, Inputs, Ints, Scalar, Tensors
 from phisdk.dispatch.samples import Sample
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import formula_op, require, suggested_layout
-from phisdk.ops._overflow import stores_value
+from phisdk.ops._overflow import fitting
 from phisdk.ops.creation import arange, copy_, empty
 from phisdk.ops.indexing import index_select
 from phisdk.ops.scalar import Expr
@@ -37,7 +37,8 @@ def cat(tensors: Inputs, dim: int = 0) -> Result:
     require(tensors, "expected a non-empty list of tensors")
     require(all(t.ndim for t in tensors), "a zero-dimensional tensor cannot be concatenated")
     parts = [t for t in tensors if t.shape != (0,)] or tensors[:1]
-    first, dim = parts[0].shape, wrap_dim(dim, parts[0].ndim)
+    first = parts[0].shape
+    dim = 0 if first == (0,) else wrap_dim(dim, len(first))
     for t in parts:
         require(
             t.ndim == len(first)
@@ -74,8 +75,10 @@ def stack(tensors: Tensors, dim: int = 0) -> Tensor:
     return cat(tensors, dim).view(*shape[:dim], len(tensors), *shape[dim:])
 
 
-@stores_value
-@op(samples=[Sample((3, 5), (1, 2)), Sample((2, 4, 5), (0, 1, -1, 2), 3)])
+@op(
+    number_checks={"value": fitting},
+    samples=[Sample((3, 5), (1, 2)), Sample((2, 4, 5), (0, 1, -1, 2), 3)],
+)
 def pad(x: Input, widths: Ints, value: Scalar = 0) -> Result:
     """Add `value` before and after the last dimension, then the one before it, and so on.
 

@@ -11,7 +11,7 @@ from phisdk.dispatch.entry import OpFunction
 from phisdk.dispatch.samples import Data, Sample
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import ANY_KIND, REAL, pointwise, require_kind
-from phisdk.ops._overflow import stores_value
+from phisdk.ops._overflow import fitting
 from phisdk.ops.scalar import Expr, ScalarExpr
 
 _BOOL = DataType.bool
@@ -86,8 +86,9 @@ def where(condition: Expr, x: Expr, y: Expr) -> Expr:
     return s.where(condition, x, y)
 
 
-@stores_value
-@pointwise(fixed={"mask": _BOOL}, samples=[Sample((2, 3, 67), _MASK, 1)])
+@pointwise(
+    fixed={"mask": _BOOL}, number_checks={"value": fitting}, samples=[Sample((2, 3, 67), _MASK, 1)]
+)
 def masked_fill(x: Expr, mask: Expr, value: ScalarExpr) -> Expr:
     """x, with `value` where `mask` holds."""
     require_kind(mask.dtype, [_BOOL.kind], "the mask")

@@ -23,7 +23,7 @@ from phisdk.dispatch.params import Input, Ints, Operand, Scalar, Value, number
 from phisdk.dispatch.samples import TESTED, Data, Sample
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import formula_op, require
-from phisdk.ops._overflow import fitting, stores_value
+from phisdk.ops._overflow import fitting
 
 
 @formula_op(
@@ -99,10 +99,10 @@ def empty_like(x: Input, dtype: DataType | None = None, place: Place | None = No
     return Result(x.shape, dtype or x.dtype, x.like().strides)
 
 
-@stores_value
 @formula_op(
     lambda ctx, value: value,
     computes=False,
+    number_checks={"value": fitting},
     resolved=("shape", "dtype", "place"),
     samples=[Sample((3, 67), 3, TESTED), Sample((), True, TESTED)],
 )

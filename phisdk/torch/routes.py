@@ -1,6 +1,7 @@
 """The order in which an ATen call looks for a way to run.
 
-Its lowering; PyTorch's decomposition in Python; PyTorch's own composite kernel; the CPU.
+Its lowering; PyTorch's decomposition in Python, fused where it can be traced; PyTorch's own
+composite kernel; the CPU.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ from phisdk.dispatch.config import unobserved
 from phisdk.torch import _private
 from phisdk.torch._private import Overload
 from phisdk.torch.arguments import call_place, lower_arguments, map_tensors, tensors_in, wrap_all
-from phisdk.torch.aten import Decline
+from phisdk.torch.aten import FUSED, Decline, Refusal
 from phisdk.torch.attention import WITH_GRADIENT
+from phisdk.torch.composites import traced_lowering
 from phisdk.torch.devices import device_of
 from phisdk.torch.errors import OutOfMemoryError, entry_point
 from phisdk.torch.fallback import NO_LOWERING, as_operand, compute_on_cpu, run_fallback
@@ -47,6 +49,8 @@ class Route:
     ) -> None:
         self.op, self.form = op, signature(op)
         self.lowering, self.decomposition = lowering, decomposition
+        if op in FUSED and not lowering:
+            self.lowering = traced_lowering(op, self.decompose)
         seeded = torch.Tag.nondeterministic_seeded in op.tags
         self.draws = "generator" in self.form.by_name or (seeded and self._takes_generator())
 
@@ -84,11 +88,12 @@ class Route:
                 return self.form.results(wrap_all(made), args, kwargs)
             except Decline as error:
                 declined = error.with_traceback(None)
-        return self.decomposed(declined, args, kwargs)
-
-    def decomposed(self, declined: Exception, args: Args, kwargs: Kwargs) -> Any:
         if not self.decomposition:
             raise type(declined)(*declined.args)
+        return self.decompose(*args, **kwargs)
+
+    def decompose(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.decomposition
         device = device_of(call_place(self.form, args, kwargs))
         tensors = list(tensors_in([*args, *kwargs.values()]))
 
@@ -97,7 +102,8 @@ class Route:
             return value if made is value else made.to(device)
 
         values = [operand(*pair) for pair in zip(self.form.arguments, args, strict=False)]
-        made = self.decomposition(*values, **kwargs)
+        with _private.without_autocast():
+            made = self.decomposition(*values, **kwargs)
         if made is NotImplemented:
             raise Decline("PyTorch's decomposition does not take these arguments")
         if any(self.form.returned):
@@ -129,7 +135,7 @@ class Route:
             tensors = list(tensors_in(args))
             values = [as_operand(self.form, argument, value, tensors) for argument, value in pairs]
             return _private.kernel_for(op, _private.EXPLICIT)(*values, **kwargs)
-        if type(declined) is errors.DTypeError:
+        if type(declined) in (errors.DTypeError, Refusal):
             # Most likely the caller's mistake: let PyTorch say so before a fallback is announced.
             with unobserved():
                 compute_on_cpu(op, call_place(self.form, args, kwargs), args, kwargs)

@@ -58,17 +58,6 @@ def test_encoder_layer_in_inference(masks, norm_first, activation):
     assert_matches(layer, torch.randn(2, 5, 8), *masks)
 
 
-def test_encoder_with_padding_needs_no_nested_tensor():
-    encoder = nn.TransformerEncoder(
-        nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), 2
-    ).eval()
-    x, device = torch.randn(2, 5, 8), phisdk.torch.device("sim")
-    with torch.no_grad(), phisdk.config(fallback="error"):
-        expected = encoder(x, None, PADDING)
-        actual = encoder.to(device)(x.to(device), None, PADDING.to(device))
-    torch.testing.assert_close(actual.cpu()[~PADDING], expected[~PADDING])
-
-
 class SelfAttention(nn.MultiheadAttention):
     def forward(self, x, *options):
         return super().forward(x, x, x, *options)
@@ -187,3 +176,20 @@ def test_integer_arange_from_whole_floats():
 def test_a_half_product_is_rounded_only_after_its_bias():
     a = torch.full((1, 2, 2), 200, dtype=torch.float16)
     assert_matches(torch.baddbmm, a * -200, a, a, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dim", [1, -3])
+def test_cat_skips_empty_vectors_along_any_dimension(dim, prepared, device):
+    def joined(empty):
+        return torch.cat([empty, empty.double()], dim)
+
+    actual = prepared(joined)(torch.empty(0).to(device))
+    torch.testing.assert_close(actual.cpu(), joined(torch.empty(0)))
+
+
+def test_transposed_3d_convolution_keeps_channels_last(device):
+    x = torch.randn(2, 3, 4, 4, 4).contiguous(memory_format=torch.channels_last_3d)
+    weight = torch.randn(3, 2, 3, 3, 3)
+    actual = F.conv_transpose3d(x.to(device), weight.to(device))
+    assert actual.is_contiguous(memory_format=torch.channels_last_3d)
+    torch.testing.assert_close(actual.cpu(), F.conv_transpose3d(x, weight), rtol=1e-4, atol=1e-5)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from phisdk.ops.scalar.expr import Expr, call
+from phisdk.ops.scalar.expr import Expr, call, where
 
 exp, expm1 = partial(call, "exp"), partial(call, "expm1")
 log, log1p = partial(call, "log"), partial(call, "log1p")
@@ -36,3 +36,8 @@ def signbit(x: Expr) -> Expr:
 
 def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + exp(-x))
+
+
+def logaddexp(x: Expr, y: Expr) -> Expr:
+    total = maximum(x, y) + log1p(exp(-abs(x - y)))
+    return where(isinf(x) & x.eq(y), x, total)

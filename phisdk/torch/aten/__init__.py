@@ -7,10 +7,27 @@ It registers nothing in PyTorch. A lowering takes its overload's own arguments, 
 import importlib
 import pkgutil
 
-from phisdk.torch.aten._decompositions import KEEP_WHOLE
-from phisdk.torch.aten._table import DECOMPOSITIONS, LOWERINGS, READS_DATA, VIEWS, Decline
+from phisdk.torch.aten._table import (
+    DECOMPOSITIONS,
+    FUSED,
+    LOWERINGS,
+    READS_DATA,
+    VIEWS,
+    Decline,
+    Refusal,
+)
+from phisdk.torch.aten.composites import KEEP_WHOLE
 
-__all__ = ["DECOMPOSITIONS", "KEEP_WHOLE", "LOWERINGS", "READS_DATA", "VIEWS", "Decline"]
+__all__ = [
+    "DECOMPOSITIONS",
+    "FUSED",
+    "KEEP_WHOLE",
+    "LOWERINGS",
+    "READS_DATA",
+    "VIEWS",
+    "Decline",
+    "Refusal",
+]
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")

@@ -18,7 +18,7 @@ from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import MODE
 from phisdk.ops import _declare
 from phisdk.ops._declare import require
-from phisdk.torch.aten._table import decline_unless
+from phisdk.torch.aten._table import decline_unless, refuse_unless
 
 Sizes = Sequence[int]
 TorchDType = Any
@@ -62,13 +62,13 @@ def floats_only(x: Tensor) -> None:
     decline_unless(x.meta.dtype.is_float, "the input is not floating point")
 
 
-def is_tracing() -> bool:
-    return MODE.get().tracing
+def not_bool(dtype: DataType) -> None:
+    refuse_unless(dtype is not DataType.bool, "it does not take bool")
 
 
 def needs_data(reason: str) -> None:
     """For the calls of an op that read data, where its other calls can be traced."""
-    decline_unless(not is_tracing(), reason)
+    decline_unless(not MODE.get().tracing, reason)
 
 
 def distinct_dims(dims: Sizes, rank: int) -> list[int]:

@@ -16,11 +16,22 @@ LOWERINGS: dict[Overload, Lowering] = {}
 VIEWS: dict[Overload, Lowering] = {}
 DECOMPOSITIONS: dict[Overload, Lowering] = {}
 """Unlike lowerings, these take and give PyTorch's own tensors."""
+FUSED: set[Overload] = set()
+"""The decompositions that an eager call traces and fuses."""
 READS_DATA: set[Overload] = set()
 
 
 class Decline(Exception):
     """A lowering, before it wrote anything, passes its call on to a decomposition or the CPU."""
+
+
+class Refusal(Decline):
+    """PyTorch most likely refuses the call too, and says why before any fallback is announced."""
+
+
+def refuse_unless(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
 
 
 def decline_unless(condition: object, reason: str) -> None:

@@ -14,7 +14,6 @@ from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import Sizes, dense_copy
 from phisdk.torch.aten._table import decline_unless, lowers
 from phisdk.torch.aten.indexing import checked
-from phisdk.torch.aten.pointwise import log_add_exp
 
 _NEVER = -math.inf
 
@@ -52,7 +51,7 @@ class _Lattice:
 
 
 def _advance(stay: Expr, step: Expr, skip: Expr, skips: Expr, emission: Expr) -> Expr:
-    return log_add_exp(log_add_exp(stay, step), s.where(skips, skip, _NEVER)) + emission
+    return s.logaddexp(s.logaddexp(stay, step), s.where(skips, skip, _NEVER)) + emission
 
 
 @lowers("_ctc_loss", reads_data=True)

@@ -1,4 +1,4 @@
-"""Batch and group normalisation, with their backward passes."""
+"""Batch and group normalisation."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from phisdk.core.dtype import DataType
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
+from phisdk.ops.gradients import _affine_gradients, _input_gradient
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import along, finished, floats_only, suggested_layout, widened
+from phisdk.torch.aten._arguments import finished, floats_only, suggested_layout
 from phisdk.torch.aten._table import decline_unless, lowers
 from phisdk.torch.aten.normalization import Parameter, masked, statistics_dtype
 
@@ -28,6 +29,7 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:
     dtype = statistics_dtype(x, weight, bias, mean, var)
     if training:
+        require(x.numel, f"a batch must have at least one element, unlike {x.meta}")
         out, *saved = ops.batch_norm_training(x, mean, var, weight, bias, momentum, eps)
         saved = [t.astype(dtype) for t in saved]
     else:
@@ -65,41 +67,14 @@ for _name, _form in (("", batch_norm), ("_functional", batch_norm_functional)):
     )
 
 
-def _affine_gradients(grad: Expr, x: Expr, mean: Expr, rstd: Expr) -> tuple[Expr, Expr]:
-    return s.sum(grad * (x - mean) * rstd), s.sum(grad)
-
-
-def _input_gradient(grad: Expr, x: Expr, mean: Expr, rstd: Expr, *rest: Expr) -> Expr:
-    weight, along_x, along_one, count = rest
-    free = grad - along_one / count - (x - mean) * rstd * (along_x / count)
-    return (free * rstd * weight).to(x.dtype)
-
-
-@lowers("native_batch_norm_backward")
-def batch_norm_backward(grad: Tensor, x: Tensor, weight: Parameter, *saved: Any) -> Any:
-    running_mean, running_var, mean, rstd, training, eps, wanted = saved
-    if not training:
-        mean, rstd = running_mean, ops.rsqrt(widened(running_var) + eps)
-    mean, rstd = along(mean, 1, x.ndim), along(rstd, 1, x.ndim)
-    scale = 1 if weight is None else along(weight, 1, x.ndim)
-    sums = ops.fused(_affine_gradients, grad, x, mean, rstd, axes=(0, *range(2, x.ndim)), outputs=2)
-    if training:
-        dx = ops.fused(
-            _input_gradient, grad, x, mean, rstd, scale, *sums, x.numel // (x.shape[1] or 1)
-        )
-    else:
-        dx = grad * (rstd * scale)
-    dtype = (x if weight is None else weight).dtype
-    affine = (t.reshape(x.shape[1]).astype(dtype) for t in sums)
-    return masked((finished(dx, x.dtype, suggested_layout(x)), *affine), wanted)
-
-
 def _grouped(x: Tensor, weight: Parameter, *sizes: int) -> tuple[Tensor, Any]:
     """`x` as (batch, group, channel of the group, position), and the weight to match."""
     batch, channels, area, groups = sizes
     require(
         groups > 0 and channels % groups == 0, f"{channels} channels do not make {groups} groups"
     )
+    sized = min(sizes) >= 0 and batch * channels * area == x.numel
+    require(sized, f"{x.meta} is not {batch} x {channels} x {area}")
     shape = (groups, channels // groups)
     return x.reshape(batch, *shape, area), 1 if weight is None else weight.reshape(*shape, 1)
 
@@ -114,6 +89,7 @@ def _group_norm(x: Expr, weight: Expr, bias: Expr, count: Expr, eps: Expr) -> tu
 def group_norm(x: Tensor, weight: Parameter, bias: Parameter, *sizes: Any) -> tuple[Tensor, ...]:
     floats_only(x)
     dtype, (rows, scale) = statistics_dtype(x, weight, bias), _grouped(x, weight, *sizes[:4])
+    require(all(t is None or t.ndim == 1 for t in (weight, bias)), "a parameter is not a vector")
     decline_unless(x.numel or not len(x), "a group is empty")
     shift = 0 if bias is None else bias.reshape(*rows.shape[1:3], 1)
     count = rows.shape[2] * rows.shape[3]
@@ -124,21 +100,13 @@ def group_norm(x: Tensor, weight: Parameter, bias: Parameter, *sizes: Any) -> tu
     return out, *(finished(t.reshape(rows.shape[:2]), dtype) for t in saved)
 
 
-def _group_input_gradient(grad: Expr, x: Expr, mean: Expr, rstd: Expr, *rest: Expr) -> Expr:
-    weight, count = rest
-    grad = grad * weight
-    return _input_gradient(
-        grad, x, mean, rstd, s.const(1), *_affine_gradients(grad, x, mean, rstd), count
-    )
-
-
 @lowers("native_group_norm_backward")
 def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, *rest: Any) -> Any:
     weight, *sizes, wanted = rest
     rows, scale = _grouped(x, weight, *sizes)
-    operands = grad.reshape(rows.shape), rows, mean[..., None, None], rstd[..., None, None]
+    grad, mean, rstd = grad.reshape(rows.shape), mean[..., None, None], rstd[..., None, None]
     count = rows.shape[2] * rows.shape[3]
-    dx = ops.fused(_group_input_gradient, *operands, scale, count, axes=(2, 3))
-    sums = ops.fused(_affine_gradients, *operands, axes=(0, 3), outputs=2)
+    dx = ops.fused(_input_gradient, grad, rows, scale, rstd, count, mean, axes=(2, 3))
+    sums = ops.fused(_affine_gradients, grad, rows, mean, rstd, axes=(0, 3), outputs=2)
     affine = (t.reshape(sizes[1]).astype(mean.dtype) for t in sums)
     return masked((finished(dx.reshape(x.shape), x.dtype, suggested_layout(x)), *affine), wanted)

@@ -12,7 +12,7 @@ from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import per_dim, require
 from phisdk.ops._windows import Window
 from phisdk.torch.aten._arguments import Sizes, dense_copy, finished, same_dtype, suggested_layout
-from phisdk.torch.aten._table import decline_unless, lowers
+from phisdk.torch.aten._table import decline_unless, lowers, refuse_unless
 
 _FORWARD = {4: ops.conv2d, 5: ops.conv3d}
 _TRANSPOSED = {4: ops.conv_transpose2d, 5: ops.conv_transpose3d}
@@ -30,13 +30,14 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
     same_dtype(x, weight, bias)
     fits = x.ndim == weight.ndim and 3 <= x.ndim <= 5 and x.dtype is not DataType.bool
     require(fits, f"a weight of {weight.meta} cannot convolve {x.meta}")
+    require(len(weight), f"a weight of {weight.meta} has no filters")
+    require(all(x.shape[2:]) or not all(x.shape[:2]), f"only the batch of {x.meta} may be empty")
     if x.ndim == 3:
         images = x.contiguous().unsqueeze(2), weight.unsqueeze(2)
         return convolution(*images, bias, *_with_height(*options)).squeeze(2).contiguous()
     stride, padding, dilation, transposed, extra, groups = options
     if transposed:
-        out = _TRANSPOSED[x.ndim](x, weight, bias, stride, padding, extra, groups, dilation)
-        return out if x.ndim == 4 else out.contiguous()
+        return _TRANSPOSED[x.ndim](x, weight, bias, stride, padding, extra, groups, dilation)
     return _FORWARD[x.ndim](x, weight, bias, stride, padding, dilation, groups)
 
 
@@ -89,6 +90,7 @@ def _window(size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Wind
 @lowers("im2col")
 def im2col(x: Tensor, *options: Sizes) -> Tensor:
     require(x.ndim in (3, 4) and all(x.shape[-3:]), f"expected a 3-D or 4-D image, not {x.meta}")
+    refuse_unless(not x.dtype.is_integer, "it does not take integers")
     patches = _window(*options).over(x)
     columns = dense_copy(patches.permute(*range(x.ndim - 2), -2, -1, -4, -3))
     return columns.flatten(-2).flatten(-4, -2)

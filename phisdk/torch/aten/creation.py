@@ -14,6 +14,7 @@ from phisdk.core.place import CPU, Place
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
+from phisdk.ops._overflow import fitting_arithmetic
 from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import (
     Sizes,
@@ -145,6 +146,7 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
     is_real = not isinstance(start, complex) and not isinstance(end, complex)
     decline_unless(dtype.is_float and is_real, "the result is not floating point")
     require(steps >= 0, "number of steps must be non-negative")
+    start, end = (fitting_arithmetic(bound, dtype) for bound in (start, end))
     positions = ops.arange(steps, dtype=dtype.compute, place=place)
     step = (end - start) / max(steps - 1, 1)
     return ops.fused(_from_nearer_end, positions, start, end, step, float(steps)).astype(dtype)
@@ -181,7 +183,8 @@ def equal(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and bool(ops.all(ops.eq(x, y)))
 
 
-@lowers("_assert_async _assert_async.msg", reads_data=True)
+@lowers("_assert_async _assert_async.msg")
 def assert_async(x: Tensor, message: str = "") -> None:
     require(x.numel == 1, f"Boolean value of a tensor with {x.numel} values is ambiguous")
-    require(x.item(), message or "Expected Tensor with single nonzero value, but got zero")
+    message = message or "Expected Tensor with single nonzero value, but got zero"
+    ops.assert_all(x.astype(DataType.bool), message)

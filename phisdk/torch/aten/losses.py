@@ -29,7 +29,10 @@ def _picks(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tu
     require(
         fits and x.ndim in (1, 2, 4), f"size mismatch: input {x.shape} and target {target.shape}"
     )
-    require(weight is None or weight.numel == rows.shape[1], "expected a weight for every class")
+    require(
+        weight is None or (weight.numel == rows.shape[1] and weight.ndim <= 1),
+        "expected a weight for every class",
+    )
     target = target.astype(DataType.int64).reshape(shape).unsqueeze(1)
     counted = target != ignored
     classes = ops.where(counted, target, 0)

@@ -11,7 +11,7 @@ from phisdk import ops
 from phisdk.core.dtype import DataType
 from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import require
-from phisdk.torch.aten._arguments import Sizes, data_type, floats_only
+from phisdk.torch.aten._arguments import Sizes, data_type, floats_only, same_dtype
 from phisdk.torch.aten._table import lowers
 
 Parameter = Tensor | None
@@ -34,11 +34,13 @@ def safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 @lowers("_softmax_backward_data")
 def softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
+    same_dtype(grad, y)
     return ops.softmax_backward(grad, y, dim).astype(data_type(dtype))
 
 
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
+    same_dtype(grad, y)
     return ops.log_softmax_backward(grad, y, dim).astype(data_type(dtype))
 
 

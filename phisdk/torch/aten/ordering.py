@@ -18,21 +18,23 @@ from phisdk.torch.aten._arguments import (
     dense_copy,
     finished,
     floats_only,
+    not_bool,
     widened,
     with_strides,
 )
 from phisdk.torch.aten._scans import scan
 from phisdk.torch.aten._table import decline_unless, lowers
-from phisdk.torch.aten.pointwise import log_add_exp
 
 
 @lowers("cumsum")
 def cumsum(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    not_bool(data_type(dtype))
     return ops.cumsum(x, dim, dtype=data_type(dtype))
 
 
 @lowers("cumprod")
 def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    not_bool(data_type(dtype))
     return ops.cumprod(x, dim, dtype=data_type(dtype))
 
 
@@ -44,6 +46,7 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = No
 
 @lowers("topk")
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    not_bool(x.dtype)
     return tuple(t.contiguous() for t in ops.topk(x, k, dim, largest))
 
 
@@ -74,7 +77,7 @@ lowers("cummin")(partial(_running_extreme, partial(_keep_later, lambda y, x: y <
 @lowers("logcumsumexp _logcumsumexp")
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     floats_only(x)
-    return _restored(scan(log_add_exp, widened(_rows(x, dim)))[0], x, dim, x.dtype)
+    return _restored(scan(s.logaddexp, widened(_rows(x, dim)))[0], x, dim, x.dtype)
 
 
 def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Any) -> tuple[Tensor, ...]:
@@ -87,6 +90,7 @@ def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Any) -> tuple[Tensor, ...]
 
 @lowers("kthvalue")
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    not_bool(x.dtype)
     require(
         1 <= k <= _rows(x, dim).shape[-1], f"selected number k out of range for dimension {dim}"
     )
@@ -100,6 +104,7 @@ def _middle(skips_nan: bool, rows: Tensor) -> Tensor:
 
 
 def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    not_bool(x.dtype)
     if dim is None:
         return _median(skips_nan, x.reshape(-1), 0)[0]
     return _ranked(x, dim, keepdim, partial(_middle, skips_nan))

@@ -11,7 +11,7 @@ from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.infer import meta_of
 from phisdk.ops import scalar as s
-from phisdk.ops._declare import ANY_KIND, INEXACT, REAL, REAL_NUMERIC, require
+from phisdk.ops._declare import INEXACT, REAL, REAL_NUMERIC, require, require_kind
 from phisdk.ops._overflow import fitting
 from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import floating, same_dtype
@@ -54,7 +54,6 @@ _DIVISIONS = {
 _pow = lowers("pow.Tensor_Tensor pow.Scalar")(binary(ops.pow))
 lowers("remainder.Scalar_Tensor")(binary(ops.remainder))
 lowers("copysign.Tensor copysign.Scalar")(binary(ops.copysign, floats=True))
-lowers("lerp.Tensor lerp.Scalar")(ops.lerp)
 lowers("addcmul")(ops.addcmul)
 lowers("addcdiv")(ops.addcdiv)
 
@@ -68,6 +67,13 @@ def sub(x: Any, y: Any, alpha: Any = None, *, out: Any = None) -> Tensor:
                 "use `~`, `^` or `logical_not()` instead"
             )
     return _sub(x, y, alpha=alpha, out=out)
+
+
+@lowers("lerp.Tensor lerp.Scalar")
+def lerp(x: Tensor, end: Tensor, weight: Any, *, out: Any = None) -> Tensor:
+    same_dtype(x, end, weight if getattr(weight, "ndim", 0) else None)
+    require_kind(x.dtype, INEXACT)
+    return ops.lerp(x, end, weight, out=out)
 
 
 @lowers("rsub.Tensor rsub.Scalar")
@@ -143,39 +149,6 @@ def isinf(x: Tensor) -> Tensor:
     return ops.isinf(x)
 
 
-@elementwise("isposinf", REAL)
-def isposinf(x: Expr) -> Expr:
-    return x.eq(math.inf)
-
-
-@elementwise("isneginf", REAL)
-def isneginf(x: Expr) -> Expr:
-    return x.eq(-math.inf)
-
-
-@elementwise("sgn", ANY_KIND)
-def sgn(x: Expr) -> Expr:
-    if x.dtype.is_complex:
-        return s.where(x.eq(0), 0, x / abs(x))
-    return x if x.dtype is DataType.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
-
-
-@elementwise(kinds=REAL)
-def _step(x: Expr, at_zero: Expr) -> Expr:
-    return s.where(x.eq(0), at_zero, (x > 0).to(x.dtype))
-
-
-@lowers("heaviside")
-def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
-    same_dtype(x, at_zero)
-    return _step(x, at_zero)
-
-
-@elementwise("frac")
-def frac(x: Expr) -> Expr:
-    return x - s.trunc(x)
-
-
 @elementwise("angle", floats=True)
 def angle(x: Expr) -> Expr:
     return s.where(x < 0, math.pi, s.where(s.isnan(x), x, 0))
@@ -196,31 +169,6 @@ def hypot(x: Expr, y: Expr) -> Expr:
     low, high = s.minimum(abs(x), abs(y)), s.maximum(abs(x), abs(y))
     ratio = s.where(high.eq(0), 0, low / high)
     return s.where(s.isinf(x) | s.isinf(y), math.inf, high * s.sqrt(1 + ratio * ratio))
-
-
-def log_add_exp(x: Expr, y: Expr, scale: float = 1.0) -> Expr:
-    total = s.maximum(x, y) + s.log1p(s.exp(-abs(x - y) * scale)) / scale
-    return s.where(s.isinf(x) & x.eq(y), x, total)
-
-
-@elementwise("logaddexp")
-def logaddexp(x: Expr, y: Expr) -> Expr:
-    return log_add_exp(x, y)
-
-
-@elementwise("logaddexp2")
-def logaddexp2(x: Expr, y: Expr) -> Expr:
-    return log_add_exp(x, y, math.log(2))
-
-
-@elementwise("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", floats=True)
-def xlogy(x: Expr, y: Expr) -> Expr:
-    return s.where(x.eq(0) & y.eq(y), 0, x * s.log(y))
-
-
-@elementwise("special_xlog1py", floats=True)
-def xlog1py(x: Expr, y: Expr) -> Expr:
-    return s.where(x.eq(0) & y.eq(y), 0, x * s.log1p(y))
 
 
 @elementwise(kinds=REAL_NUMERIC)

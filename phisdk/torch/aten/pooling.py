@@ -64,6 +64,7 @@ def _average_backward(rank: int, grad: Tensor, x: Tensor, size: Sizes, *options:
 
 
 def _peaks_backward(rank: int, grad: Tensor, x: Tensor, *options: Any) -> Tensor:
+    floats_only(x)
     positions = options[-1].flatten(-rank)
     out = ops.zeros((*x.shape[:-rank], math.prod(x.shape[-rank:])), x.dtype.compute, x.place)
     ops.scatter_(out, -1, positions, widened(grad).flatten(-rank), True)

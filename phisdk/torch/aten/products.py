@@ -9,6 +9,7 @@ from phisdk.core.dtype import Kind
 from phisdk.core.errors import DTypeError, InvalidArgumentError
 from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import require
+from phisdk.ops._overflow import fitting_arithmetic
 from phisdk.torch.aten._arguments import finished, same_dtype, widened
 from phisdk.torch.aten._table import decline_unless, lowers
 
@@ -41,7 +42,10 @@ def _sum_of_product(*ranks: int) -> Any:
         if beta == alpha == 1 and rounds_once:
             return ops.matmul(a, b, x)
         if a.dtype.kind < Kind.FLOAT:
+            whole = all(type(scale) is int or scale in (0, 1) for scale in (alpha, beta))
+            decline_unless(whole, "how a fraction scales integers depends on the op")
             beta, alpha = int(beta), int(alpha)
+        beta, alpha = (fitting_arithmetic(scale, a.dtype) for scale in (beta, alpha))
         product = ops.matmul(widened(a), widened(b))
         x = x.expand(product.shape)
         # With a beta of zero, NaN in `x` must not show.

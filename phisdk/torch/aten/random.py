@@ -15,7 +15,7 @@ from phisdk.ops._declare import FLOAT, require, require_kind
 from phisdk.ops._overflow import fitting
 from phisdk.ops.random import SIGNIFICANT_BITS
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import Sizes, floating, floats_only, is_tracing, widened
+from phisdk.torch.aten._arguments import Sizes, floats_only, not_bool, widened
 from phisdk.torch.aten._table import Lowering, lowers
 from phisdk.torch.aten.aliasing import view_as_real
 from phisdk.torch.aten.creation import empty, empty_like, factory_options
@@ -33,6 +33,13 @@ def _fills(names: str, functional: str) -> Callable[[Lowering], Lowering]:
         return lowers(names)(fill)
 
     return register
+
+
+def _expect(ok: Tensor | bool, message: str) -> None:
+    if isinstance(ok, Tensor):
+        ops.assert_all(ok, message)
+    else:
+        require(ok, message)
 
 
 def _pairs(x: Tensor) -> Tensor:
@@ -73,8 +80,7 @@ lowers("randn randn.generator")(lambda shape, **options: normal(0, 1, shape, **o
 @lowers("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
 def normal_around(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor:
     tensors = [t for t in (mean, std) if isinstance(t, Tensor)]
-    valid = std >= 0 if not isinstance(std, Tensor) else is_tracing() or ops.all(std >= 0)
-    require(valid, "normal expects all elements of std >= 0.0")
+    _expect(std >= 0, "normal expects all elements of std >= 0.0")
     out = ops.empty(
         broadcast_shapes(*(t.shape for t in tensors)), tensors[0].dtype, tensors[0].place
     )
@@ -123,10 +129,9 @@ def _fractions(x: Tensor, generator: Any) -> Tensor:
 
 @_fills("bernoulli_.float bernoulli_.Tensor", "bernoulli.p bernoulli.Tensor")
 def bernoulli_(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
-    valid = (
-        0 <= p <= 1 if not isinstance(p, Tensor) else is_tracing() or ops.all((p >= 0) & (p <= 1))
-    )
-    require(valid, "bernoulli expects probabilities in [0, 1]")
+    if isinstance(p, Tensor):
+        floats_only(p)
+    _expect((p >= 0) & (p <= 1), "bernoulli expects probabilities in [0, 1]")
     return ops.lt(_fractions(x, generator), p, out=x)
 
 
@@ -161,6 +166,7 @@ def exponential_(x: Tensor, rate: float = 1, *, generator: Any = None) -> Tensor
 
 @_fills("geometric_", "geometric")
 def geometric_(x: Tensor, p: float, *, generator: Any = None) -> Tensor:
+    not_bool(x.dtype)
     require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p}")
     return ops.copy_(x, ops.fused(_geometric, _fractions(x, generator), -math.log1p(-p)))
 
@@ -179,11 +185,7 @@ def log_normal_(x: Tensor, mean: float = 1, std: float = 2, *, generator: Any = 
 
 def _dropped(x: Expr, fraction: Expr, p: Expr, scale: Expr) -> tuple[Expr, Expr]:
     kept = fraction >= p
-    return _rescaled(x, kept, scale), kept
-
-
-def _rescaled(x: Expr, kept: Expr, scale: Expr) -> Expr:
-    return (x * kept.to(x.dtype.compute) * scale).to(x.dtype)
+    return (x * kept.to(x.dtype.compute) * scale).to(x.dtype), kept
 
 
 @lowers("native_dropout")
@@ -196,10 +198,8 @@ def dropout(x: Tensor, p: float, train: bool | None, *, generator: Any = None) -
     return ops.fused(_dropped, x, _fractions(x, generator), p, scale, outputs=2)
 
 
-@lowers("native_dropout_backward")
-def dropout_backward(grad: Tensor, kept: Tensor, scale: float) -> Tensor:
-    grad = floating(grad)
-    return ops.fused(_rescaled, grad, kept, scale)
+def _is_distribution(weight: Expr) -> Expr:
+    return s.amin((weight >= 0) & (weight < math.inf)) & s.amax(weight > 0)
 
 
 def _race(weight: Expr, fraction: Expr) -> Expr:
@@ -217,10 +217,9 @@ def multinomial(
         count > 0 and classes and (replacement or count <= classes),
         f"cannot draw {count} of {classes}",
     )
-    sound = ops.all(ops.isfinite(weights) & (weights >= 0), -1) & ops.any(weights, -1)
-    require(
-        is_tracing() or ops.all(sound),
-        "probabilities must be finite, not negative and not all zero",
+    sound = ops.fused(_is_distribution, weights, axes=(-1,))
+    ops.assert_all(
+        sound, "multinomial: probabilities must be finite, not negative and not all zero"
     )
     if count == 1 or not replacement:
         # The first to arrive, where each class waits an exponential time at the rate of its weight.
@@ -230,4 +229,6 @@ def multinomial(
         )
     ends = ops.cumsum(widened(weights), -1)
     draws = ops.rand((*weights.shape[:-1], count), ends.dtype, ends.place, generator)
-    return searchsorted(ends / ends[..., -1:], draws, right=True)
+    found = searchsorted(ends / ends[..., -1:], draws, right=True)
+    # Unsound weights must not also give a bad index, whose error would hide the true one.
+    return ops.clamp(found, None, classes - 1)

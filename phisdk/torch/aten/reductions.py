@@ -11,6 +11,7 @@ from phisdk.core.dtype import DataType, Kind, promote_types
 from phisdk.core.shapes import wrap_dim
 from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import require
+from phisdk.ops._overflow import fitting_arithmetic
 from phisdk.torch.aten._arguments import data_type, floating, floats_only
 from phisdk.torch.aten._table import decline_unless, lowers
 
@@ -110,6 +111,7 @@ def vector_norm(
     order, wanted = 2 if order is None else order, data_type(dtype) or x.dtype
     widens = x.dtype.kind is wanted.kind and promote_types(x.dtype, wanted) is wanted
     decline_unless(widens and wanted.kind >= Kind.FLOAT, f"{x.dtype} does not widen to {wanted}")
+    fitting_arithmetic(order, wanted)
     if not x.numel and (order < 0 or order == math.inf):
         sizes = [x.shape[wrap_dim(d, x.ndim)] for d in dim] if dim else [0]
         require(all(sizes), f"the {order} norm of an empty dimension has no identity")

@@ -14,7 +14,7 @@ from phisdk.core.shapes import broadcast_shapes, wrap_dim
 from phisdk.core.tensor import Tensor
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
-from phisdk.ops._overflow import fitting
+from phisdk.ops._overflow import fitting, fitting_arithmetic
 from phisdk.ops.scalar import Expr
 from phisdk.torch.aten._arguments import (
     along,
@@ -61,7 +61,18 @@ def index_put_(
                 return ops.where(mask, values.reshape(()), x, out=x)
             return ops.masked_fill(x, mask, values, out=x)
         needs_data("a mask decides how many values are written")
+    if is_tensor:
+        require(values.ndim <= _selected_rank(x, indices), f"{values.meta} has too many dimensions")
     return ops.index_put_(x, indices, values, accumulate)
+
+
+def _selected_rank(x: Tensor, indices: Indices) -> int:
+    ranks = [
+        (index.ndim, 1) if masks_among([index]) else (1, index.ndim)
+        for index in indices
+        if index is not None
+    ]
+    return x.ndim - sum(taken for taken, _ in ranks) + max((made for _, made in ranks), default=0)
 
 
 def as_source(x: Tensor, index: Tensor, source: Any) -> Tensor:
@@ -80,15 +91,22 @@ def scatter_add_(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return ops.scatter_(x, dim, checked(index), source, True)
 
 
+def _same_rank(x: Tensor, source: Tensor) -> None:
+    require(x.ndim == source.ndim, f"a source of {source.meta} does not suit {x.meta}")
+
+
 @updates("index_add_")
 def index_add_(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    _same_rank(x, source)
+    alpha = fitting_arithmetic(alpha, x.dtype)
     source = source if alpha == 1 else ops.mul(source, alpha).astype(source.dtype)
     return ops.index_add_(x, dim, checked(index), source)
 
 
 @updates("index_copy_")
 def index_copy_(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return ops.index_copy_(x, dim, checked(index), source)
+    require(index.dtype is DataType.int64, f"index_copy expects an int64 index, not {index.dtype}")
+    return ops.index_copy_(x, dim, index, source)
 
 
 @updates("index_fill_.int_Scalar index_fill_.int_Tensor", ops.copy)
@@ -123,8 +141,7 @@ def masked_scatter_(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     require(mask.dtype is DataType.bool, f"masked_scatter expects a bool mask, not {mask.dtype}")
     flat = mask.expand(x.shape).reshape(-1)
     if not source.numel:
-        needs_data("only a mask of zeros suits an empty source")
-        require(not ops.any(flat), "Number of elements of source < number of ones in mask")
+        ops.assert_all(~flat, "Number of elements of source < number of ones in mask")
         return x
     ranks = ops.fused(_rank_among_chosen, flat, ops.cumsum(flat, 0))
     return ops.where(mask, ops.index_select(source.reshape(-1), 0, ranks).view(x.shape), x, out=x)
@@ -207,6 +224,7 @@ def scatter_with_(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: st
 def index_reduce_(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    _same_rank(x, source)
     target, source, dim = at_least_1d(x), at_least_1d(source), wrap_dim(dim, x.ndim)
     expected = (*target.shape[:dim], index.numel, *target.shape[dim + 1 :])
     require(index.ndim <= 1 and source.shape == expected, f"expected a source of shape {expected}")

@@ -11,7 +11,7 @@ from phisdk.dispatch.infer import meta_of
 from phisdk.ops import scalar as s
 from phisdk.ops._declare import require
 from phisdk.ops.scalar import Expr
-from phisdk.torch.aten._arguments import finished
+from phisdk.torch.aten._arguments import finished, not_bool
 from phisdk.torch.aten._elementwise import promoted_dtype
 from phisdk.torch.aten._table import decline_unless, lowers
 from phisdk.torch.aten.scattering import tally
@@ -41,6 +41,7 @@ def searchsorted(
 ) -> Tensor:
     require(side in (None, "right") or (side == "left" and not right), f"side cannot be {side!r}")
     dtype = promoted_dtype([bounds.meta, meta_of(values)])
+    not_bool(dtype)
     is_tensor = isinstance(values, Tensor)
     values = values.astype(dtype) if is_tensor else ops.copy(values, dtype, bounds.place)
     batched = values.ndim and bounds.shape[:-1] == values.shape[:-1]

@@ -1,4 +1,4 @@
-"""Run PyTorch's op database on a place, and compare every sample with the CPU.
+"""Run PyTorch's op, module and optimizer databases on a place, and compare with the CPU.
 
 It needs a process of its own, since importing the database freezes `torch.backends`.
 The exit status is 0 if no entry crashes, every entry that is not right is listed in
@@ -7,6 +7,7 @@ op_db_exceptions.toml, and float32 meets its targets.
 
 import argparse
 import fnmatch
+import importlib
 import multiprocessing
 import sys
 import tomllib
@@ -30,6 +31,11 @@ RIGHT_SHARE, NATIVE_SHARE = 0.99, 0.75
 FAULTS = ["crash", "wrong", "raises", "wider", "strides", "core falls back"]
 WORST_FIRST = [*FAULTS, "fallback", "native", "incomparable"]
 CORE = {str(op.overloadpacket) for op in core_overloads()}
+DATABASES = {
+    "bad-arguments": "op_db_bad_arguments",
+    "module-": "module_db_checks",
+    "optimizers": "optim_db_checks",
+}
 SECONDS_AN_ENTRY = 900
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("op_db_exceptions.toml").read_text())
 
@@ -44,10 +50,19 @@ def is_core(name):
     return name in CORE or name in OPS
 
 
+def database_of(suite):
+    """The module that has a suite's entries, samples and check, and the suite's mode in it."""
+    mode = suite.split(":")[1]
+    prefix = next((prefix for prefix in DATABASES if mode.startswith(prefix)), None)
+    name = DATABASES.get(prefix, "op_db_checks")
+    return importlib.import_module(f"support.{name}"), mode.removeprefix(prefix or "")
+
+
 def judge_sample(entry, sample, suite, device):
+    database, mode = database_of(suite)
     try:
         with phisdk.config(fallback="allow"), phisdk.trace() as trace:
-            checks.check(entry, sample, suite.split(":")[1], device)
+            database.check(entry, sample, mode, device)
     except checks.Incomparable as reason:
         return Verdict("incomparable", str(reason))
     except checks.Mismatch as mismatch:
@@ -66,9 +81,9 @@ def judge_sample(entry, sample, suite, device):
 
 def judge(entry, suite, options):
     """The verdict on an entry is that on its worst sample."""
-    dtype, mode = suite.split(":")
+    (database, mode), dtype = database_of(suite), getattr(torch, suite.split(":")[0])
     device = phisdk.torch.device(options.place)
-    samples = checks.samples_of(entry, getattr(torch, dtype), mode, options.samples)
+    samples = database.samples_of(entry, dtype, mode, options.samples)
     verdicts = [judge_sample(entry, sample, suite, device) for sample in samples]
     return min(verdicts or [Verdict("incomparable")], key=lambda v: WORST_FIRST.index(v.kind))
 
@@ -112,7 +127,10 @@ def excuse(name, suite, kind):
     return None
 
 
-def run_suite(entries, suite, options):
+def run_suite(suite, options):
+    wanted = " ".join(options.only) or "*"
+    offered = getattr(database_of(suite)[0], "ENTRIES", op_db)
+    entries = [entry for entry in offered if matches(entry.full_name, wanted)]
     counts, holds = Counter(), True
     for entry, (kind, detail) in verdicts_of(entries, suite, options):
         counts[kind] += 1
@@ -146,8 +164,7 @@ def main():
     parser.add_argument("--fallbacks", action="store_true", help="also list what falls back")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    entries = [entry for entry in op_db if matches(entry.full_name, " ".join(options.only) or "*")]
-    outcomes = [run_suite(entries, suite, options) for suite in options.suites]
+    outcomes = [run_suite(suite, options) for suite in options.suites]
     return 0 if all(outcomes) else 1
 
 

@@ -10,6 +10,12 @@ SUITES = [
         f"float32:{mode}"
         for mode in ("permuted", "permuted-gradients", "second-gradients", "extremes")
     ),
+    "float32:bad-arguments",
+    *(
+        f"float32:module-{mode}"
+        for mode in ("training", "permuted-training", "eval", "inference", "errors")
+    ),
+    "float32:optimizers",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The bound on plans, which live in one dictionary for each op."""
+"""The bound on plans, which live in one dictionary for each op, and when they go stale."""
 
 from __future__ import annotations
 
@@ -13,6 +13,12 @@ MAX_PLANS = 8192
 # First in, first out: tracking use would slow the warm path, and a hot plan is soon remade.
 _ORDER: deque[tuple[dict[Any, Any], Any]] = deque()
 _LOCK = fork_safe_lock()
+_epoch = 0
+
+
+def registry_epoch() -> int:
+    """Advances whenever plans are forgotten. What holds kernels outside a plan compares it."""
+    return _epoch
 
 
 def remember(plans: dict[Any, Any], key: Any, plan: Callable[..., Any]) -> None:
@@ -24,7 +30,10 @@ def remember(plans: dict[Any, Any], key: Any, plan: Callable[..., Any]) -> None:
 
 
 def forget_plans() -> None:
+    """Call when a kernel is registered or a backend removed, which may change any selection."""
+    global _epoch
     with _LOCK:
+        _epoch += 1
         _trim(0)
 
 

@@ -15,6 +15,8 @@ def is_plain_copy(node: Node) -> bool:
     """Whether it copies some elements, and neither casts, moves nor broadcasts."""
     if node.name != "copy" or not node.reads or not node.outputs[0].meta.numel:
         return False
+    if node.casts_its_result:
+        return False
     source, target = node.reads[0].meta, node.outputs[0].meta
     return (source.place, source.dtype, source.shape) == (target.place, target.dtype, target.shape)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from phisdk.core.tensor import Tensor
@@ -12,6 +12,7 @@ from phisdk.dispatch.config import MODE, Mode
 from phisdk.graph.program import Buffer, Drawn, Node, Program, Value
 from phisdk.graph.replay import Replay
 from phisdk.graph.scope import Recipe
+from phisdk.ops import scalar as s
 
 SMALL_CONSTANT = 64 << 10
 """A result is kept if it is at most this many bytes, or no larger than what it is made from."""
@@ -77,34 +78,63 @@ def _apart(part: Program) -> Program:
     return replace(part, inputs={k: x for k, x in part.inputs.items() if x.buffer not in made})
 
 
-def _recipe(part: Program) -> Recipe:
-    numbers: dict[Buffer, int] = {}
+class Part:
+    """Nodes that read only weights, to be run apart from the rest of their program."""
 
-    def canonical(x: Any) -> Hashable:
-        if type(x) is not Value:
-            return repr(x)
-        return numbers.setdefault(x.buffer, len(numbers)), x.meta, x.offset
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._replays: dict[Mode, Replay] = {}
+        self._may_fault = {node.ctx.runtime for node in program.nodes if _can_fault(node)}
+        self.sources = tuple(program.inputs) or (ANCHOR,)
 
-    structure = (
-        *map(canonical, part.inputs.values()),
-        *((node.ctx, *map(canonical, (*node.inputs, *node.outputs))) for node in part.nodes),
-        *map(canonical, part.outputs),
-    )
-    make = partial(_make, part, {})
-    return Recipe(tuple(part.inputs) or (ANCHOR,), _token(structure), make)
+    def key(self, purpose: Hashable = None) -> Hashable:
+        """The same for the parts of any programs that do the same to their sources."""
+        numbers: dict[Buffer, int] = {}
+
+        def canonical(x: Any) -> Hashable:
+            if type(x) is not Value:
+                return repr(x)
+            return numbers.setdefault(x.buffer, len(numbers)), x.meta, x.offset
+
+        part = self._program
+        structure = (
+            *map(canonical, part.inputs.values()),
+            *((node.ctx, *map(canonical, (*node.inputs, *node.outputs))) for node in part.nodes),
+            *map(canonical, part.outputs),
+        )
+        return _token((structure, purpose))
+
+    def run(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
+        mode = MODE.get()
+        if mode not in self._replays:
+            self._replays[mode] = Replay(self._program, mode)
+        results = self._replays[mode](list(sources[: len(self._program.inputs)]))
+        # Kept after a fault such as a bad index, a result would hide that from every later run.
+        for runtime in self._may_fault:
+            runtime.synchronize()
+        return results
+
+
+def _can_fault(node: Node) -> bool:
+    """Only an index, an integer divisor or an explicit check raises on account of a value."""
+    exprs = s.walk(node.ctx.formula.outputs) if node.ctx.formula else ()
+    floats = all(value.meta.dtype.is_float for value in node.reads)
+    return not floats or any(expr.kind == "checked" for expr in exprs)
+
+
+def _recipe(program: Program) -> Recipe:
+    part = Part(program)
+
+    def make(*sources: Tensor) -> Tensor:
+        (result,) = part.run(sources)
+        # No one else can reach this memory, even on the host.
+        result.storage.shared = False
+        return result
+
+    return Recipe(part.sources, part.key(), make)
 
 
 @lru_cache(maxsize=4096)
 def _token(structure: Hashable) -> object:
     """Hashing the structure itself on each run would cost more than a launch."""
     return object()
-
-
-def _make(part: Program, replays: dict[Mode, Replay], *sources: Tensor) -> Tensor:
-    mode = MODE.get()
-    if mode not in replays:
-        replays[mode] = Replay(part, mode)
-    (result,) = replays[mode](list(sources[: len(part.inputs)]))
-    # No one else can reach this memory, even on the host.
-    result.storage.shared = False
-    return result

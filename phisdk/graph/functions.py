@@ -9,7 +9,7 @@ from typing import Any
 from phisdk.core.errors import DTypeError
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import MODE
-from phisdk.graph.executable import Executable
+from phisdk.graph.executable import Executable, OutdatedProgramError
 from phisdk.graph.recent import Recent
 from phisdk.graph.recording import record
 from phisdk.graph.scope import Scope
@@ -40,8 +40,14 @@ def compile(function: Callable[..., Any], *, scope: Scope | None = None) -> Call
         for x in inputs:
             if not isinstance(x, Tensor):
                 raise DTypeError(f"a program takes tensors, not {type(x).__name__}")
-        executable, kind = known.get(tuple([x.meta for x in inputs]), build, inputs)
-        results = executable(*inputs)
+        signature = tuple([x.meta for x in inputs])
+        executable, kind = known.get(signature, build, inputs)
+        try:
+            results = executable(*inputs)
+        except OutdatedProgramError:
+            known.forget(signature)
+            executable, kind = known.get(signature, build, inputs)
+            results = executable(*inputs)
         if kind is Tensor:
             return results[0]
         return None if kind is type(None) else list(results) if kind is list else tuple(results)

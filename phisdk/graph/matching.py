@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from phisdk.core.errors import PhiError
@@ -15,14 +15,14 @@ from phisdk.dispatch.op import OPS
 from phisdk.dispatch.selection import select
 from phisdk.dispatch.tracing import tracing
 from phisdk.graph.inlining import splice
-from phisdk.graph.program import Buffer, Node, Program, Value
+from phisdk.graph.program import Node, Program, Value
 from phisdk.graph.recent import like_a_plan
 from phisdk.graph.recording import Recorder
 
 
 class Matcher:
-    def __init__(self, program: Program, mode: Mode, settled: Container[Buffer]) -> None:
-        self.mode, self.settled = mode, settled
+    def __init__(self, program: Program, mode: Mode) -> None:
+        self.mode = mode
         self.updated = program.updated()
         self.makers = program.producers()
         self.uses = Counter(x for node in program.nodes for x in {y.buffer for y in node.reads})
@@ -39,19 +39,18 @@ class Matcher:
         reshaped = mine.is_contiguous and theirs.is_contiguous and mine.numel == theirs.numel
         same = reshaped or (mine.shape == theirs.shape and mine.has_strides(theirs.strides))
         alone = shared or self.uses[value.buffer] == 1
-        return (
-            node if same and alone and mine.dtype is theirs.dtype and self.is_steady(node) else None
-        )
+        unchanged = same and mine.dtype is theirs.dtype
+        return node if unchanged and alone and self.can_replace(node) else None
 
     def exact_maker(self, value: Any, *names: str, shared: bool = False) -> Node | None:
         node = self.maker(value, *names, shared=shared)
         return node if node and node.outputs[0].meta.shape == value.meta.shape else None
 
-    def is_steady(self, node: Node) -> bool:
-        """Whether its inputs are the same wherever they are read, and all on its place."""
-        return all(
-            x.buffer not in self.updated and x.meta.place is node.ctx.place for x in node.reads
-        )
+    def can_replace(self, node: Node) -> bool:
+        """Whether it does no more than its name says, on inputs that are never written to."""
+        local = all(x.meta.place is node.ctx.place for x in (*node.reads, *node.outputs))
+        constant = self.updated.isdisjoint([x.buffer for x in node.reads])
+        return bool(node.made) and local and constant and not node.casts_its_result
 
     def has_kernel(self, node: Node, name: str) -> bool:
         return bool(get_backend(node.ctx.place).kernels(OPS[name]))
@@ -62,7 +61,10 @@ class Matcher:
         """`function(*arguments)` instead of `root`, if the op that it `needs` gets a kernel."""
         given = tuple(x.meta if type(x) is Value else x for x in arguments)
         template = _recorded(function, given)
-        if template is None or template.outputs[0].meta.shape != root.outputs[0].meta.shape:
+        if template is None:
+            return None
+        new, old = template.outputs[0].meta, root.outputs[0].meta
+        if new.shape != old.shape or new.dtype is not old.dtype:
             return None
         for node in template.nodes:
             if node.name == needs and not select(node.ctx, self.mode).kernel:

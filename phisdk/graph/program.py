@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,8 +13,9 @@ from phisdk.core.place import Place
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import get_runtime
 from phisdk.dispatch.op import OPS
+from phisdk.dispatch.plan_cache import registry_epoch
 from phisdk.graph.recent import like_a_plan
-from phisdk.graph.scope import Scope
+from phisdk.graph.scope import Lookup, Scope
 from phisdk.ops.random import Generator
 
 MAX_OPS = 100_000
@@ -99,6 +99,11 @@ class Node:
     def made(self) -> tuple[Value, ...]:
         return () if self.ctx.has_out else self.outputs
 
+    @property
+    def casts_its_result(self) -> bool:
+        """Whether it was given an `out` of another dtype than the op computes."""
+        return self.ctx.result_dtypes != tuple([value.meta.dtype for value in self.outputs])
+
     def rebound(
         self,
         inputs: Iterable[Any] | None = None,
@@ -170,9 +175,24 @@ class Program:
     """The random streams that a run draws from, and how much."""
     spent: frozenset[str] = frozenset()
     """The inputs that nothing needs afterwards, whose memory is freed at their last use."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """For an input that a parameter has deprived of its name in `scope`, that name."""
+    lookups: Sequence[Lookup] = ()
+    """What it read from scopes as constants. It holds only while they stay the same."""
+    epoch: int = field(default_factory=registry_epoch)
+    """The registry epoch in which its nodes' contexts were made."""
 
     def with_nodes(self, nodes: Iterable[Node]) -> Program:
         return replace(self, nodes=list(nodes))
+
+    def up_to_date(self) -> Program:
+        """The program with contexts that remember no selection from an earlier registry epoch."""
+        if self.epoch == registry_epoch():
+            return self
+        stale = {node.ctx for node in self.nodes}
+        fresh = {ctx: ctx.replace(runtime=get_runtime(ctx.place)) for ctx in stale}
+        nodes = [replace(node, ctx=fresh[node.ctx]) for node in self.nodes]
+        return replace(self, nodes=nodes, epoch=registry_epoch())
 
     def updated(self) -> set[Buffer]:
         """The buffers that some node writes in place."""
@@ -184,15 +204,6 @@ class Program:
     def producers(self) -> dict[Buffer, tuple[Node, Value]]:
         """The node that makes each buffer, and the value that it writes."""
         return {value.buffer: (node, value) for node in self.nodes for value in node.made}
-
-    def readers(self) -> defaultdict[Buffer, list[Node]]:
-        found: defaultdict[Buffer, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            for value in node.reads:
-                known = found[value.buffer]
-                if not known or known[-1] is not node:
-                    known.append(node)
-        return found
 
     def __len__(self) -> int:
         return len(self.nodes)

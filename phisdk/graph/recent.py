@@ -34,6 +34,10 @@ class Recent(Generic[_T]):
                 self._values.popitem(last=False)
         return value
 
+    def forget(self, key: Hashable) -> None:
+        with _LOCK:
+            self._values.pop(key, None)
+
 
 def like_a_plan(function: Callable[..., _T]) -> Callable[..., _T]:
     """Caches `function` until a backend or a kernel is registered or removed."""

@@ -1,15 +1,12 @@
-"""Spelled-out forms of ops that a backend has one kernel for, and batch norm after convolution."""
+"""Spelled-out forms of ops that a backend has one kernel for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from phisdk import ops
-from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import Mode
 from phisdk.graph import spelled_attention
-from phisdk.graph.folding import settled_buffers
 from phisdk.graph.matching import Matcher, either_way, is_number
 from phisdk.graph.program import Node, Program, Value
 from phisdk.graph.redundancy import drop_dead
@@ -20,9 +17,9 @@ Found = list[Node] | None
 def recognise(program: Program, mode: Mode) -> Program:
     if not any(node.name in _RULES for node in program.nodes):
         return program
-    matcher, nodes = Matcher(program, mode, settled_buffers(program)), []
+    matcher, nodes = Matcher(program, mode), []
     for node in program.nodes:
-        rules = _RULES.get(node.name, ()) if node.made and matcher.is_steady(node) else ()
+        rules = _RULES.get(node.name, ()) if matcher.can_replace(node) else ()
         nodes += next(filter(None, (rule(matcher, node) for rule in rules)), [node])
     return drop_dead(program.with_nodes(nodes))
 
@@ -107,35 +104,10 @@ def _layer_norm(matcher: Matcher, root: Node) -> Found:
     return matcher.replacement(root, ops.layer_norm, *arguments, needs="layer_norm")
 
 
-def _folded_batch_norm(matcher: Matcher, root: Node) -> Found:
-    convolution = matcher.exact_maker(root.inputs[0], "conv2d", "conv3d")
-    if not convolution or convolution.inputs[1].meta.dtype is not root.outputs[0].meta.dtype:
-        return None
-    parameters = (*convolution.inputs[1:], *root.inputs[1:])
-    if not all(x is None or x.buffer in matcher.settled for x in parameters):
-        return None
-    options = convolution.ctx.op.function, tuple(convolution.ctx.attrs.items())
-    eps = root.ctx.attrs["eps"]
-    return matcher.replacement(root, _normalised, *options, eps, convolution.inputs[0], *parameters)
-
-
-def _normalised(
-    convolve: Any, attrs: Any, eps: float, x: Tensor, weight: Tensor, *rest: Any
-) -> Any:
-    wide: list[Any] = [t if t is None else t.astype(t.dtype.compute) for t in rest]
-    bias, mean, var, gain, shift = wide
-    scale = ops.rsqrt(var + eps) if gain is None else ops.rsqrt(var + eps) * gain
-    bias = (-mean if bias is None else bias - mean) * scale
-    bias = bias if shift is None else bias + shift
-    scaled = weight * scale.view(-1, *(1,) * (weight.ndim - 1))
-    return convolve(x, scaled.astype(weight.dtype), bias.astype(weight.dtype), **dict(attrs))
-
-
 _RULES: dict[str, tuple[Callable[[Matcher, Node], Found], ...]] = {
     "mul": (_rms_norm, _weighted_norm, _silu, _gated),
     "cat": (_rotary,),
     "native_layer_norm": (_layer_norm,),
-    "batch_norm_inference": (_folded_batch_norm,),
     "matmul": (spelled_attention.attention,),
     "scaled_dot_product_attention": (spelled_attention.shared_heads,),
 }

@@ -9,8 +9,10 @@ from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 
+from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.layout import DataLayout
 from phisdk.core.meta import TensorMeta
+from phisdk.core.runtime import Runtime
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import Mode
 from phisdk.dispatch.discovery import get_runtime
@@ -24,6 +26,7 @@ from phisdk.graph.program import Buffer, Drawn, Node, Program, Value
 
 Step = tuple[int, Callable[..., Any], Callable[[list[Any]], Sequence[Any]]]
 """`slots[target] = function(*pick(slots))`."""
+Allocator = Callable[[TensorMeta, Runtime], Tensor]
 
 _DISCARD = 0
 _NOTHING = itemgetter(slice(0))
@@ -35,12 +38,19 @@ class Replay:
     """Runs a program. With `into`, its outputs are given after its inputs, not allocated.
 
     `eagerly`, and for observers, each node runs just as an eager call does.
+    `allocate_result` supplies the memory of the outputs that a kernel writes directly.
     """
 
     def __init__(
-        self, program: Program, mode: Mode, *, into: bool = False, eagerly: bool = False
+        self,
+        program: Program,
+        mode: Mode,
+        *,
+        into: bool = False,
+        eagerly: bool = False,
+        allocate_result: Allocator = Tensor.allocate,
     ) -> None:
-        binder = _Binder(program, mode, into, eagerly or mode.observed)
+        binder = _Binder(program, mode, into, eagerly or mode.observed, allocate_result)
         self.steps, self._launches = binder.steps, binder.launches
         self._rest, self._results = binder.slots[binder.given :], binder.results
 
@@ -77,8 +87,10 @@ def _is_plain_update(node: Node, target: Value, shared: list[Value]) -> bool:
 
 
 class _Binder:
-    def __init__(self, program: Program, mode: Mode, into: bool, eagerly: bool) -> None:
-        self.mode = mode
+    def __init__(
+        self, program: Program, mode: Mode, into: bool, eagerly: bool, allocate_result: Allocator
+    ) -> None:
+        self.mode, self.allocate_result = mode, allocate_result
         outside = [*program.inputs.values(), *(program.outputs if into else ())]
         self.first_draw = 1 + len(outside)
         self.given = self.first_draw + 2 * len(program.draws)
@@ -98,6 +110,10 @@ class _Binder:
             if not kernel and node.ctx.op.initializes:
                 reusable -= {value.buffer for value in (*node.reads, *node.outputs)}
         self.heirs = successions(program, reusable)
+        self.becomes_result = program.returned()
+        for heir, buffer in reversed(self.heirs.items()):
+            if heir in self.becomes_result:
+                self.becomes_result.add(buffer)
         lasting = {*self.heirs.values(), *(program.inputs[x].buffer for x in program.weights)}
         dying = defaultdict(list)
         for buffer, position in last_uses(program).items():
@@ -131,7 +147,9 @@ class _Binder:
             if value.buffer in self.heirs:
                 self.bases[value.buffer] = self.bases[self.heirs[value.buffer]]
             elif value.buffer not in self.bases:
-                make = partial(Tensor.allocate, value.meta, get_runtime(value.meta.place))
+                is_result = value.buffer in self.becomes_result
+                allocate = self.allocate_result if is_result else Tensor.allocate
+                make = partial(allocate, value.meta, get_runtime(value.meta.place))
                 self.bases[value.buffer] = self.step(make), value
 
     def release(self, buffer: Buffer) -> None:
@@ -206,6 +224,16 @@ def _touch(tensor: Tensor) -> None:
 def _viewer(whole: TensorMeta, meta: TensorMeta, shift: int, array: bool) -> Callable[..., Any]:
     """From a tensor like `whole` to a view `shift` bytes further on."""
     old, new, arrays = whole.dtype.itemsize, meta.dtype.itemsize, get_runtime(meta.place).arrays
+    if new > old:
+
+        def wider_view(x: Tensor) -> Any:
+            offset, misalignment = divmod(x.offset * old + shift, new)
+            if misalignment:
+                raise InvalidArgumentError(f"{x.meta} is not aligned for {meta.dtype}")
+            view = Tensor(meta, x.storage, offset)
+            return view.array if array else view
+
+        return wider_view
     if array and arrays:
         return lambda x: arrays.view(x.storage.handle, meta, (x.offset * old + shift) // new)
     if arrays:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from phisdk import ops
-from phisdk.core.dtype import DataType
+from phisdk.core.dtype import DataType, wider_types
 from phisdk.core.shapes import Shape
 from phisdk.core.tensor import Tensor
 from phisdk.graph.copies import is_plain_copy
@@ -17,45 +17,73 @@ from phisdk.ops import scalar as s
 
 _ATTENTION = "scaled_dot_product_attention"
 _BEFORE_SOFTMAX = ("matmul", "mul", "div", "copy")
+_MAX_SCALE = 2.0**16
+"""A kernel may apply the scale at any step, and with a larger one the order would matter."""
 
 
 def attention(matcher: Matcher, root: Node) -> list[Node] | None:
+    """softmax(mask(scale * (query @ key))) @ value."""
     weights, value, bias = root.inputs
-    softmax = matcher.maker(_uncast(matcher, weights), "softmax", "safe_softmax")
-    if not softmax or bias or not matcher.has_kernel(root, _ATTENTION):
+    dtype = root.outputs[0].meta.dtype
+    if bias or not dtype.is_float or not matcher.has_kernel(root, _ATTENTION):
+        return None
+    softmax = matcher.maker(_uncast(matcher, weights, dtype), "softmax", "safe_softmax")
+    if not softmax:
         return None
     shape = softmax.outputs[0].meta.shape
     if softmax.ctx.attrs["dim"] != len(shape) - 1 or weights.meta.shape[-2:] != shape[-2:]:
         return None
     scores, mask, hides = _unmasked(matcher, _uncast(matcher, softmax.inputs[0]), shape)
-    scores, scale = _uncast(matcher, scores), 1.0
-    while (scaling := matcher.maker(scores, "mul", "div")) and len(scaling.reads) == 1:
-        (scores,), factor = scaling.reads, next(filter(is_number, scaling.inputs), 0)
-        if not factor or (scaling.name == "div" and not is_number(scaling.inputs[1])):
-            return None
-        scale *= factor if scaling.name == "mul" else 1 / factor
+    if mask and mask.meta.dtype.is_float and not _holds(dtype.compute, mask.meta.dtype):
+        return None
+    scores, scale = _unscaled(matcher, _uncast(matcher, scores))
     product = matcher.maker(_uncast(matcher, scores), "matmul")
     if not product or product.inputs[2] or product.outputs[0].meta.shape[-2:] != shape[-2:]:
         return None
     query, key, _ = product.inputs
     batches = {math.prod(x.meta.shape[:-2]) for x in (query, key, value, weights)}
-    alike = len({x.meta.dtype for x in (query, key, value, root.outputs[0])}) == 1
+    alike = all(x.meta.dtype is dtype for x in (query, key, value))
     plain = len(shape) > 1 and min(x.meta.ndim for x in (query, key, value)) > 1
-    if not (alike and plain and batches == {math.prod(shape[:-2])} and 0 < scale < math.inf):
+    if not (alike and plain and batches == {math.prod(shape[:-2])}):
         return None
     options = shape[:-2], root.outputs[0].meta.shape, scale, hides, softmax.name == "safe_softmax"
     return matcher.replacement(root, _attend, query, key, value, mask, *options, needs=_ATTENTION)
 
 
-def _uncast(matcher: Matcher, value: Value) -> Value:
-    """Attention keeps its scores wide anyway."""
-    while copy := matcher.maker(value, "copy"):
-        source = copy.reads[0] if copy.reads else None
-        target = copy.outputs[0].meta
-        if not source or source.meta.shape != target.shape or not source.meta.dtype.is_float:
+def _holds(wide: DataType, narrow: DataType) -> bool:
+    """Whether every value of the float type `narrow` is one of `wide`."""
+    return narrow.is_float and (wide is narrow or wide in wider_types(narrow))
+
+
+def _uncast(matcher: Matcher, value: Value, precision: DataType | None = None) -> Value:
+    """`value` before the casts that lose nothing, or that round it no further than `precision`.
+
+    Weights that are rounded to the dtype of the values lose only what any kernel's would.
+    """
+    while (copy := matcher.maker(value, "copy")) and copy.reads:
+        source, target = copy.reads[0].meta, copy.outputs[0].meta
+        harmless = _holds(target.dtype, source.dtype) or (
+            precision and source.dtype.is_float and _holds(target.dtype, precision)
+        )
+        if source.shape != target.shape or not harmless:
             break
-        value = source
+        value = copy.reads[0]
     return value
+
+
+def _unscaled(matcher: Matcher, scores: Value) -> tuple[Value, float]:
+    """The scores before they were multiplied or divided by numbers, and the total factor."""
+    scale = 1.0
+    while (node := matcher.maker(scores, "mul", "div")) and len(node.reads) == 1:
+        is_product = node.name == "mul"
+        number = next(filter(is_number, node.inputs), 0) if is_product else node.inputs[1]
+        if not is_number(number) or number <= 0 or node.ctx.attrs.get("rounding_mode"):
+            break
+        total = scale * number if is_product else scale / number
+        if not 1 / _MAX_SCALE <= total <= _MAX_SCALE:
+            break
+        scores, scale = node.reads[0], total
+    return scores, scale
 
 
 def _unmasked(matcher: Matcher, scores: Value, shape: Shape) -> tuple[Value, Value | None, bool]:
@@ -88,6 +116,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any)
     batch, shape, scale, hides, safe = options
     query, key, value = (x.reshape(*batch, *x.shape[-2:]) for x in (query, key.mT, value))
     mask = ~mask if hides else mask
+    if mask is not None and mask.dtype is DataType.bool:
+        # A kernel may add -inf to a hidden score, which would leave the NaN of a stale key in it.
+        seen = mask.expand(*mask.shape[:-2], *(mask.shape[-2:-1] or (1,)), key.shape[-2])
+        key = ops.where(ops.any(seen, -2)[..., None], key, 0)
     out = ops.scaled_dot_product_attention(query, key, value, mask, False, scale)
     if mask is not None and not safe:
         # A plain softmax gives NaN for a row with nothing to attend to, and attention zeros.

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import inductor_prims
+from torch._prims import rng_prims
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
@@ -20,6 +21,9 @@ storage_at = torch._C._construct_storage_from_data_pointer
 FUSED_MULTIPLY_ADD = inductor_prims.fma
 """Dynamo spells an optimizer's `addcmul_` with it."""
 WITHOUT_EFFECT = (torch.ops.aten._assert_tensor_metadata.default,)
+RUN_AND_SAVE_RNG_STATE = rng_prims.run_and_save_rng_state
+RUN_WITH_RNG_STATE = rng_prims.run_with_rng_state
+"""Activation checkpointing wraps a random op in these two, forward and backward."""
 
 __all__ = ["core_aten_decompositions", "get_decompositions"]
 

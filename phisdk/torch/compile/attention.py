@@ -96,5 +96,11 @@ def whole_attention(
         return scaled_dot_product_attention(
             *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    if attn_mask is not None and torch.is_autocast_enabled(query.device.type):
+        # Autocast rounds a mask too, which turns the lowest float32 into -inf.
+        is_cast = attn_mask.is_floating_point() and attn_mask.dtype is not torch.float64
+        attn_mask = attn_mask.to(dtype) if is_cast else attn_mask
     attended = _attention(*(x.to(dtype) for x in operands), attn_mask, is_causal, scale, enable_gqa)
-    return attended.permute(order).contiguous().permute([order.index(d) for d in sorted(order)])
+    # Always a copy: the caller may write to the result, and the backward pass needs the original.
+    laid_out = attended.permute(order).clone(memory_format=torch.contiguous_format)
+    return laid_out.permute([order.index(d) for d in sorted(order)])

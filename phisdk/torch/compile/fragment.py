@@ -17,7 +17,7 @@ from phisdk.graph.recent import Recent
 from phisdk.torch.compile import _private
 from phisdk.torch.compile.expectations import expected
 from phisdk.torch.compile.lowering import Call, Reference, lower
-from phisdk.torch.compile.memory import Memory
+from phisdk.torch.compile.memory import Memory, allocate_result
 from phisdk.torch.compile.pieces import Run
 
 
@@ -61,4 +61,5 @@ class Fragment:
             for name, x, weight in zip(self._names, values, self._weights, strict=True)
         ]
         program = lower(self._calls, self._sources, inputs, self._results, self._memory)
-        return Executable(replace(program, spent=frozenset(self._names if self._spends else ())))
+        program = replace(program, spent=frozenset(self._names if self._spends else ()))
+        return Executable(program, allocate_result=allocate_result)

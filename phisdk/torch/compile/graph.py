@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from phisdk.core import errors
 from phisdk.torch.arguments import tensors_in
-from phisdk.torch.compile import _private
+from phisdk.torch.compile import _private, checkpointing
 from phisdk.torch.compile.fragment import Fragment
 from phisdk.torch.compile.lowering import Unlowered
 from phisdk.torch.compile.memory import Memory, raise_late_errors
@@ -122,4 +122,6 @@ def _tidied(graph: torch.fx.Graph) -> torch.fx.Graph:
             graph.erase_node(node)
         elif node.target is torch.ops.aten.copy_.default:
             node.replace_all_uses_with(node.args[0])
+        elif node.target in checkpointing.REPLACEMENTS:
+            node.target = checkpointing.REPLACEMENTS[node.target]
     return graph

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from phisdk.core.errors import InvalidArgumentError
+from phisdk.core.meta import TensorMeta
 from phisdk.core.place import CPU, Place
 from phisdk.core.runtime import Runtime
 from phisdk.core.tensor import Tensor
@@ -107,9 +108,20 @@ class Memory:
             return wrap(tensor)
         if tensor.place is not CPU:
             return tensor.array
+        # PyTorch can resize only a storage that it allocated.
+        storage = getattr(tensor.handle.base, "storage", None)
+        if storage is None:
+            storage = torch.from_numpy(tensor.handle).untyped_storage().clone()
         made = torch.empty(0, dtype=TORCH_DTYPES[tensor.dtype], device="cpu")
-        storage = torch.from_numpy(tensor.handle).untyped_storage()
         return made.set_(storage, tensor.offset, tensor.shape, tensor.strides)
+
+
+def allocate_result(meta: TensorMeta, runtime: Runtime) -> Tensor:
+    """On the host, memory of PyTorch's own, which `hand_over` then need not copy."""
+    if meta.place is not CPU:
+        return Tensor.allocate(meta, runtime)
+    memory = torch.empty(meta.span * meta.dtype.itemsize, dtype=torch.uint8, device="cpu")
+    return Tensor(meta, host.borrow_memory(memory))
 
 
 def raise_late_errors(runtimes: Iterable[Runtime]) -> None:

@@ -51,9 +51,12 @@ def test_with_hooks_or_scripted(change):
     assert_encodes_like_cpu(encoder(), phisdk.torch.device("sim"), change=change)
 
 
-@pytest.mark.parametrize("options", [{"norm": nn.LayerNorm(8)}, {"mask_check": False}])
-def test_with_a_last_norm_or_no_mask_check(options):
-    assert_encodes_like_cpu(encoder(**options), phisdk.torch.device("sim"))
+def test_a_last_norm_sees_the_zeros():
+    assert_encodes_like_cpu(encoder(norm=nn.LayerNorm(8)), phisdk.torch.device("sim"))
+
+
+def test_without_the_mask_check(prepared):
+    assert_encodes_like_cpu(encoder(mask_check=False), phisdk.torch.device("sim"), change=prepared)
 
 
 def test_padding_on_the_left_is_only_a_mask():
@@ -70,11 +73,11 @@ def test_a_sequence_of_nothing_but_padding_stays_finite(prepared):
 
 
 @pytest.mark.parametrize("padding", [None, PADDING])
-def test_each_layer_launches_the_attention_kernel(padding):
+def test_each_layer_launches_the_attention_kernel(padding, prepared):
     device = phisdk.torch.device("sim")
     model, x = encoder().to(device), noise(3, 5, 8).to(device)
     padding = padding if padding is None else padding.to(device)
     for run, layers in ((model, 2), (model.layers[0], 1)):
         with torch.no_grad(), phisdk.config(fallback="error"), phisdk.trace() as trace:
-            run(x, None, padding)
+            prepared(run)(x, None, padding)
         assert trace.launches["scaled_dot_product_attention"] == layers

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from phisdk.torch import _private
+
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 
 
@@ -33,7 +35,11 @@ class Padded(Tensor):
             return self.as_subclass(Tensor)
 
     @classmethod
+    @_private.hidden_from_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # As with a nested tensor, which Dynamo does not trace either.
+            raise NotImplementedError("a padded batch cannot be traced")
         given = args, kwargs or {}
         padding = next(x.padding for x in tree_leaves(given) if isinstance(x, cls))
         if func is Tensor.to_padded_tensor:

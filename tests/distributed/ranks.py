@@ -3,6 +3,7 @@
 The ranks are forked from one process, which spares each the import of torch.
 """
 
+import itertools
 import os
 import signal
 import sys
@@ -106,10 +107,51 @@ def movement(device, rank, size):
     dist.barrier()
 
 
+def coalesced(device, rank, size):
+    def inputs(rank):
+        return [values(rank, size, 2), values(rank + 9, size)]
+
+    def mine():
+        return [tensor.to(device) for tensor in inputs(rank)]
+
+    everyone = [torch.stack(parts) for parts in zip(*map(inputs, range(size)), strict=True)]
+    lists = [[torch.empty_like(tensor) for tensor in mine()] for _ in range(size)]
+    dist.all_gather_coalesced(lists, mine())
+    for gathered, expected in zip(zip(*lists, strict=True), everyone, strict=True):
+        same(torch.stack(gathered), expected)
+    with pytest.raises(phisdk.PhiError, match="lists of tensors"):
+        dist.all_gather_coalesced(lists[1:], mine())
+
+    for named, later in itertools.product([None, device], [False, True]):
+
+        def together(call, *arguments, named=named, later=later):
+            with dist._coalescing_manager(device=named, async_ops=later) as manager:
+                for each in zip(*arguments, strict=True):
+                    call(*each)
+            manager.wait()
+            return zip(arguments[0], everyone, strict=True)
+
+        for total, parts in together(dist.all_reduce, mine()):
+            same(total, parts.sum(0))
+        wholes = [tensor.new_empty(size * len(tensor), *tensor.shape[1:]) for tensor in mine()]
+        for whole, parts in together(dist.all_gather_into_tensor, wholes, mine()):
+            same(whole, parts.flatten(0, 1))
+        rows = [tensor[:1] for tensor in mine()]
+        for row, parts in together(dist.reduce_scatter_tensor, rows, mine()):
+            same(row[0], parts.sum(0)[rank])
+
+    received = torch.empty(3, device=device)
+    with dist._coalescing_manager(device=device):
+        dist.isend(values(rank, 3).to(device), (rank + 1) % size)
+        dist.irecv(received, (rank - 1) % size)
+    same(received, values((rank - 1) % size, 3))
+
+
 def collectives(device, rank, size):
     reductions(device, rank, size)
     movement(device, rank, size)
     movement("cpu", rank, size)
+    coalesced(device, rank, size)
 
     mine = torch.tensor(rank, device=device)
     if rank == 1:
@@ -155,6 +197,53 @@ def own_collectives(device, rank, size):
     assert mine.item() == 1
     dist.destroy_process_group()
     assert calls == [("sim:0", "sum"), "closed"]
+
+
+def two_of_three(device, rank, size):
+    """The first call is a message, and the plugin connects only once every rank has come."""
+    calls = []
+
+    class Reducing:
+        def __init__(self, place, store, rank, world_size, timeout):
+            self.store = store
+            store.set(f"here {rank}", "")
+            store.wait([f"here {other}" for other in range(world_size)])
+
+    class Sending(Reducing):
+        def send(self, tensor, peer, tag):
+            calls.append("send")
+            self.store.set(f"to {peer}", tensor.numpy().tobytes())
+
+        def recv(self, tensor, peer, tag):
+            calls.append("recv")
+            phisdk.ops.copy_(tensor, phisdk.tensor(list(self.store.get(f"to {rank}"))))
+
+    def message(group, source, target):
+        mine = torch.tensor([rank + 0.5], device=device)
+        if rank == source:
+            dist.send(mine, target, group)
+        elif rank == target:
+            dist.recv(mine, source, group)
+            assert mine.item() == source + 0.5
+
+    for plugin in (Reducing, Sending):
+        phisdk.dispatch.discovery.get_backend(phisdk.Place("sim")).collectives(plugin)
+        group = dist.new_group()
+        message(group, 0, 1)
+        dist.all_reduce(torch.ones(1, device=device), group=group)
+        message(group, 1, 0)
+        message(group, 2, 1)
+    assert calls == [[], ["recv"], ["send"]][rank]
+
+
+def first_messages(device, rank, size):
+    """With whatever collectives the place's own plugin has."""
+    mine = torch.tensor([rank], device=device)
+    if rank == 2:
+        dist.send(mine, 0)
+    elif rank == 0:
+        assert (dist.recv(mine), mine.item()) == (2, 2)
+    dist.barrier()
 
 
 def step(model, optimizer, inputs):

@@ -39,12 +39,6 @@ def _distribute(flat: Tensor, targets: Tensors) -> None:
             target.data.copy_(part.view(target.shape))
 
 
-def _into(targets: Tensors, start: Callable[[Tensor], Any]) -> Work:
-    """Run a collective that fills one flat tensor, and hand that out to `targets`."""
-    flat = _flat(targets)
-    return Work([start(flat)], [partial(_distribute, flat, targets)], targets)
-
-
 def _reduction(options: Any) -> str:
     given = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
     for name, op in REDUCTIONS.items():
@@ -72,6 +66,9 @@ class PhiGroup(dist.ProcessGroup):
         self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("host", store), rank, size, timeout)
         self._host = HostCollectives(self._gloo)
         self._plugins: dict[Place, PluginCollectives] = {}
+        self._routes: dict[tuple[str, int], bool] = {}
+        """By backend and peer, whether messages go by the plugin."""
+        self._coalesced: list[Work] | None = None
         _private.set_cpu_backend(self, self._gloo)
 
     def getBackendName(self) -> str:
@@ -97,6 +94,46 @@ class PhiGroup(dist.ProcessGroup):
             self._plugins[place] = PluginCollectives(own, self._host)
         return self._plugins.get(place, self._host)
 
+    def _between(self, tensor: Tensor, peer: int) -> Any:
+        """Who carries messages to and from `peer`.
+
+        A plugin may wait for every rank when it connects, and only two are sure to come here. So
+        the first of the two looks whether the plugin is connected, and decides for both, for good.
+        """
+        if not self._plugin_may_send(tensor):
+            return self._host
+        place = place_of(tensor.device)
+        if (place.backend, peer) not in self._routes:
+            choice = "plugin" if place in self._plugins or self.size() == 2 else "host"
+            key = f"route/{place.backend}/{min(self.rank(), peer)}/{max(self.rank(), peer)}"
+            decided = self._store.compare_set(key, "", choice)
+            self._routes[place.backend, peer] = decided == b"plugin"
+        return self._via(tensor) if self._routes[place.backend, peer] else self._host
+
+    def _plugin_may_send(self, tensor: Tensor) -> bool:
+        if tensor.device.type != TYPE:
+            return False
+        factory = get_backend(place_of(tensor.device)).make_collectives
+        return hasattr(factory, "send") if isinstance(factory, type) else factory is not None
+
+    def _started(self, work: Work) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _into(self, targets: Tensors, start: Callable[[Tensor], Any]) -> Work:
+        """Run a collective that fills one flat tensor, and hand that out to `targets`."""
+        flat = _flat(targets)
+        return self._started(Work([start(flat)], [partial(_distribute, flat, targets)], targets))
+
+    def _start_coalescing(self, device: Any) -> None:
+        """Each call still starts at once, and the end of the block stands for them all."""
+        self._coalesced = []
+
+    def _end_coalescing(self, device: Any) -> Work:
+        started, self._coalesced = self._coalesced or [], None
+        return Work(started)
+
     def barrier(self, opts: Any = None) -> Work:
         for runtime in RUNTIMES:
             runtime.synchronize()
@@ -106,7 +143,7 @@ class PhiGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         _require_match("all_reduce", tensors, tensors, 1)
-        return _into(tensors, lambda flat: self._via(flat).all_reduce(flat, _reduction(opts)))
+        return self._into(tensors, lambda flat: self._via(flat).all_reduce(flat, _reduction(opts)))
 
     allreduce_coalesced = allreduce
 
@@ -117,7 +154,7 @@ class PhiGroup(dist.ProcessGroup):
     def reduce_scatter(self, outs: Tensors, parts: Sequence[Tensors], opts: Any = None) -> Work:
         _require_match("reduce_scatter", outs, parts[0], self.size())
         source, op = _flat(parts[0]), _reduction(opts)
-        return _into(outs, lambda flat: self._via(flat).reduce_scatter(flat, source, op))
+        return self._into(outs, lambda flat: self._via(flat).reduce_scatter(flat, source, op))
 
     def reduce_scatter_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter([out], [[tensor]], opts)
@@ -130,14 +167,30 @@ class PhiGroup(dist.ProcessGroup):
     # Movement, as bytes
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        return _into(tensors, lambda flat: self._via(flat).broadcast(_raw(flat), opts.rootRank))
+        return self._into(
+            tensors, lambda flat: self._via(flat).broadcast(_raw(flat), opts.rootRank)
+        )
 
     def allgather(self, outs: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
         if len({out.numel() for out in outs[0]}) > 1:
             return self.alltoall(outs[0], [tensors[0]] * self.size())
-        _require_match("all_gather", tensors, outs[0], self.size())
+        return self._gather_all(outs[0], tensors)
+
+    def allgather_coalesced(
+        self, outs: Sequence[Tensors], tensors: Tensors, opts: Any = None
+    ) -> Work:
+        """`outs` has a list like `tensors` for each rank."""
+        sizes = [tensor.numel() for tensor in tensors]
+        if [[out.numel() for out in row] for row in outs] != [sizes] * self.size():
+            raise InvalidArgumentError(
+                f"all_gather_coalesced needs {self.size()} lists of tensors of {sizes} elements"
+            )
+        return self._gather_all([out for row in outs for out in row], tensors)
+
+    def _gather_all(self, outs: Tensors, tensors: Tensors) -> Work:
+        _require_match("all_gather", tensors, outs, self.size())
         source = _raw(_flat(tensors))
-        return _into(outs[0], lambda flat: self._via(flat).all_gather(_raw(flat), source))
+        return self._into(outs, lambda flat: self._via(flat).all_gather(_raw(flat), source))
 
     def all_gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.allgather([[out]], [tensor])
@@ -173,7 +226,7 @@ class PhiGroup(dist.ProcessGroup):
             raise InvalidArgumentError("the part that a rank sends itself must fit its output")
         source = _raw(_flat(tensors))
         exchange = self._via(source).all_to_all
-        return _into(outs, lambda flat: exchange(_raw(flat), source, out_counts, counts))
+        return self._into(outs, lambda flat: exchange(_raw(flat), source, out_counts, counts))
 
     def _only_for(self, rank: int, tensor: Tensor) -> list[Tensor]:
         return [tensor if rank == other else tensor.new_empty(0) for other in range(self.size())]
@@ -192,16 +245,19 @@ class PhiGroup(dist.ProcessGroup):
         return self.alltoall(targets, parts[0] if parts else self._only_for(-1, outs[0]))
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return Work([self._via(tensors[0]).send(_raw(_flat(tensors)), peer, tag)])
+        flat = _flat(tensors)
+        return self._started(Work([self._between(flat, peer).send(_raw(flat), peer, tag)]))
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return _into(tensors, lambda flat: self._via(flat).recv(_raw(flat), peer, tag))
+        return self._into(
+            tensors, lambda flat: self._between(flat, peer).recv(_raw(flat), peer, tag)
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
-        if self._via(tensors[0]) is not self._host:
+        if self._plugin_may_send(tensors[0]):
             raise NoKernelError("a plugin's own collectives receive only from a named rank")
         staged = torch.empty(tensors[0].shape, dtype=tensors[0].dtype, device="cpu")
-        return Arrival(self._gloo.recv_anysource([staged], tag), tensors[0], staged)
+        return self._started(Arrival(self._gloo.recv_anysource([staged], tag), tensors[0], staged))
 
     # The names of torch 2.11
     _reduce_scatter_base = reduce_scatter_single

@@ -8,7 +8,7 @@ class PhiError(Exception):
     """Base of every error that phisdk raises."""
 
     threads: Collection[Thread] = ()
-    """For an error in queued work, the threads that may have queued it. Each is told of it."""
+    """For an error in queued work, the threads to tell of it; by default, all of them."""
 
 
 class InvalidArgumentError(PhiError, ValueError, RuntimeError):

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import gc
 import os
+import threading
 from collections.abc import Callable
 from threading import Thread, current_thread
 from typing import Any, TypeVar
@@ -158,7 +159,8 @@ class Runtime:
             try:
                 self._wait()
             except PhiError as error:
-                for thread in getattr(error.__cause__, "threads", ()):
+                # If the plugin does not say who queued the work, it may have been anyone.
+                for thread in getattr(error.__cause__, "threads", ()) or threading.enumerate():
                     self._untold.setdefault(thread, (type(error), str(error)))
                 self._untold.pop(current_thread(), None)
                 raise

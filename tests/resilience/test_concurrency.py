@@ -12,7 +12,7 @@ import pytest
 import phisdk
 from phisdk import errors, ops
 from phisdk.dispatch import plan_cache
-from support.plugins import toy
+from support.plugins import Memory, toy
 
 
 def test_settings_and_traces_stay_in_their_thread():
@@ -35,6 +35,26 @@ def test_no_thread_reads_the_result_of_a_late_error(any_place):
     with pytest.raises(ZeroDivisionError):
         quotient.numpy()
     assert (x + 1).tolist() == [2, 2]
+
+
+def test_a_late_error_that_names_no_thread_still_reaches_the_one_that_queued_it(register):
+    failures = []
+
+    class Failing(Memory):
+        def synchronize(self):
+            if failures:
+                raise failures.pop()
+
+    register(toy(device=Failing))
+    x = phisdk.tensor([1, 2], "toy")
+    failures.append(RuntimeError("a kernel trapped"))
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(errors.DeviceError, match="a kernel trapped"):
+            pool.submit(phisdk.synchronize, "toy").result()
+        assert pool.submit(x.tolist).result() == [1, 2]
+    with pytest.raises(errors.DeviceError, match="a kernel trapped"):
+        x.tolist()
+    assert x.tolist() == [1, 2]
 
 
 def _in_child(place, results):

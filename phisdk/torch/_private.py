@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils import backend_registration
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -16,10 +19,10 @@ _Key = _C.DispatchKey
 Overload = Any
 DEVICE_KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
-SPARE_KEY = "TESTING_ONLY_GenericMode"
-"""Off unless a thread turns it on, and used by nothing in a released PyTorch."""
+PINNING_KEY, INDEXING_KEY = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+"""Each is off unless a thread turns it on, and used by nothing in a released PyTorch."""
 STRUCTURED = "CompositeExplicitAutogradNonFunctional"
-_SPARE = _C._dispatch_key_parse(SPARE_KEY)
+_PINNING, _INDEXING = map(_C._dispatch_key_parse, (PINNING_KEY, INDEXING_KEY))
 
 from_capsule = _C._from_dlpack
 StorageBase = _C.StorageBase
@@ -31,6 +34,7 @@ set_conj, set_neg = _C._set_conj, _C._set_neg
 may_fuse_attention = _C._get_overrideable_sdp_enabled
 fused_attention = torch.ops.aten._scaled_dot_product_fused_attention_overrideable
 any_requires_grad = _C._any_requires_grad
+without_torch_function = _C.DisableTorchFunction
 RAW_STORAGE_METHODS = {"_write_file": False, "_set_from_file": True, "_byteswap": True}
 """Methods that follow a storage's address, and whether each writes there."""
 
@@ -53,6 +57,13 @@ def replace_accelerator_calls(**calls: Callable[..., Any]) -> None:
     """Answer the C++ functions behind `torch.accelerator`, named without their prefix."""
     for name, call in calls.items():
         setattr(_C, f"_accelerator_{name}", _hidden_call(call))
+
+
+def hide_from_data_parallel(device_type: str) -> None:
+    """`nn.DataParallel` can scatter only to CUDA. Finding no device, it runs its module as is."""
+    module: Any = importlib.import_module("torch.nn.parallel.data_parallel")
+    find = module._get_available_device_type
+    module._get_available_device_type = lambda: None if find() == device_type else find()
 
 
 def _hidden_call(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,9 +127,29 @@ def without_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_Key.AutocastPrivateUse1))
 
 
-def spare_key(on: bool) -> Any:
-    guard = _C._IncludeDispatchKeyGuard(_SPARE)
-    return guard if on else _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_SPARE))
+def pinning_key(on: bool) -> Any:
+    guard = _C._IncludeDispatchKeyGuard(_PINNING)
+    return guard if on else _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_PINNING))
+
+
+include_indexing_key = partial(_C._dispatch_tls_set_dispatch_key_included, _INDEXING)
+without_indexing_key = partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_INDEXING))
+
+
+def after_inference_mode(call: Callable[[], None]) -> None:
+    """Call this whenever a thread leaves inference mode, even one that is in it already."""
+    leave = _C._InferenceMode.__exit__
+
+    def leave_and_call(*args: Any) -> None:
+        leave(*args)
+        call()
+
+    _C._InferenceMode.__exit__ = leave_and_call
+
+
+def forget_fake_results() -> None:
+    """Tracing remembers each op's result by its arguments, the device it landed on included."""
+    FakeTensorMode.cache_clear()
 
 
 def runs_on_cpu(op: Overload) -> bool:
@@ -132,6 +163,20 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def identity(value: Any) -> int:
     """The address of the C++ object behind a storage or a generator."""
     return value._cdata
+
+
+def set_storage_size(storage: torch.UntypedStorage, nbytes: int) -> None:
+    """PyTorch resizes only a storage that has a C++ allocator, and then through that allocator."""
+    ctypes.c_int64.from_address(identity(storage) + _storage_size_offset()).value = nbytes
+
+
+@cache
+def _storage_size_offset() -> int:
+    """Found in a storage of a known size. It comes after the reference counts and the address."""
+    size = 0x5EED_5EED_5EED
+    storage = _C._construct_storage_from_data_pointer(0, torch.device("cpu"), size)
+    words = (ctypes.c_int64 * 10).from_address(identity(storage))
+    return 8 * list(words).index(size)
 
 
 def hidden_from_dynamo(function: _F) -> _F:

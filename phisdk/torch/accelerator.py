@@ -8,16 +8,18 @@ from typing import Any
 import torch
 
 from phisdk.torch import _private, module
-from phisdk.torch.devices import CURRENT
+from phisdk.torch.devices import TYPE, place_of
+from phisdk.torch.generators import DEFAULTS
 
 
 def _exchange_device(index: int) -> int:
-    previous = CURRENT.index
+    previous = module.current_device()
     module.set_device(index)
     return previous
 
 
 def install() -> None:
+    _private.hide_from_data_parallel(TYPE)
     _private.replace_accelerator_calls(
         synchronizeDevice=module.synchronize,
         getStream=module.current_stream,
@@ -33,6 +35,7 @@ def install() -> None:
         resetPeakStats=module.reset_peak_memory_stats,
         resetAccumulatedStats=lambda index: None,
         getMemoryInfo=module.mem_get_info,
+        getDefaultGenerator=lambda index: DEFAULTS[place_of(index)],
     )
 
 
@@ -47,7 +50,7 @@ def _marked(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _allocate(op: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> torch.Tensor:
-    with _private.spare_key(False):
+    with _private.pinning_key(False):
         made = op(*args, **kwargs)
     return _marked(made) if pin_memory else made
 
@@ -64,4 +67,4 @@ PINNING_KERNELS = {
     op: partial(_allocate, op)
     for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
 }
-"""For `pin_memory=True`. Every allocation would pay for them, so they stand behind a spare key."""
+"""For `pin_memory=True`. Every allocation would pay for them, so they have a key of their own."""

@@ -24,7 +24,7 @@ class Engine(_private.Engine):
             THREAD.set_aside = errors
             # DistributedDataParallel allocates pinned memory to find unused parameters.
             pinning = (
-                _private.spare_key(True) if torch.distributed.is_initialized() else nullcontext()
+                _private.pinning_key(True) if torch.distributed.is_initialized() else nullcontext()
             )
             with torch.autograd.set_multithreading_enabled(False), pinning:
                 result = super().run_backward(*args, **kwargs)

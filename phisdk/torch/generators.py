@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -15,15 +15,14 @@ from phisdk.core.locks import fork_safe_lock
 from phisdk.core.place import Place
 from phisdk.core.weak import WeakValues
 from phisdk.ops.random import Generator
-from phisdk.torch import _private
+from phisdk.torch import _private, builtin_types
 from phisdk.torch.devices import TYPE, device_of, place_of
 
-_CpuGenerator: TypeAlias = torch.Generator
 _STATE = struct.Struct("<qq")
 _MAX_SEED = 2**63 - 1
 
 
-class PhiGenerator(_CpuGenerator):
+class PhiGenerator(torch.Generator):
     """What `torch.Generator(device)` gives for a phi device. To PyTorch's C++ it is a CPU one."""
 
     def __new__(cls, device: Any) -> PhiGenerator:
@@ -79,24 +78,12 @@ class PhiGenerator(_CpuGenerator):
         self.set_state(state)
 
 
-class _MakesEither(type(_CpuGenerator)):  # type: ignore[misc]
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls is not AnyGenerator:
-            return super().__call__(*args, **kwargs)
-        device = args[0] if args else kwargs.get("device")
-        if device is not None and torch.device(device).type == TYPE:
-            return PhiGenerator(device)
-        return _CpuGenerator(*args, **kwargs)
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return cls.__subclasscheck__(type(value))
-
-    def __subclasscheck__(cls, other: type) -> bool:
-        return type.__subclasscheck__(_CpuGenerator if cls is AnyGenerator else cls, other)
+def _is_ours(device: Any = None, *rest: Any, **options: Any) -> bool:
+    return device is not None and torch.device(device).type == TYPE
 
 
-class AnyGenerator(_CpuGenerator, metaclass=_MakesEither):
-    """Stands in for `torch.Generator`, whose constructor cannot learn of a Python device."""
+def install() -> None:
+    builtin_types.specialize(torch.Generator, PhiGenerator, _is_ours)
 
 
 _PHI_GENERATORS: WeakValues[PhiGenerator] = WeakValues()
@@ -122,7 +109,7 @@ def for_cpu_kernel(generator: Any, place: Place) -> torch.Generator:
     """A CPU generator seeded from the next position in the call's stream."""
     position = stream(generator, place).take(1)
     # The CPU's generator keeps only 32 bits of a seed, so mix both numbers into all of them.
-    return _CpuGenerator().manual_seed(zlib.crc32(_STATE.pack(*position)))
+    return torch.Generator().manual_seed(zlib.crc32(_STATE.pack(*position)))
 
 
 @contextmanager

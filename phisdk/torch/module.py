@@ -11,8 +11,8 @@ import torch
 from phisdk.core.errors import UnavailableError
 from phisdk.core.runtime import Runtime
 from phisdk.dispatch.discovery import get_backend
-from phisdk.torch import streams
-from phisdk.torch.devices import CURRENT, PLACES, RUNTIMES, index_of, place_of
+from phisdk.torch import current, streams
+from phisdk.torch.devices import PLACES, RUNTIMES, index_of, place_of
 from phisdk.torch.generators import DEFAULTS
 
 # Activation checkpointing replays a device's random numbers only if this is set.
@@ -35,22 +35,17 @@ def device_count() -> int:
     return len(PLACES)
 
 
-def current_device() -> int:
-    return CURRENT.index
-
-
-def set_device(device: Any) -> None:
-    CURRENT.index = index_of(device)
+current_device, set_device = current.current_device, current.set_device
 
 
 @contextmanager
 def device(device: Any) -> Iterator[None]:
-    previous = CURRENT.index
+    previous = current_device()
     set_device(device)
     try:
         yield
     finally:
-        CURRENT.index = previous
+        set_device(previous)
 
 
 def get_device_name(device: Any = None) -> str:

@@ -18,21 +18,24 @@ from phisdk.torch import (
     autocast,
     backward,
     constructors,
+    current,
     distributed,
     generators,
     guard,
-    hub_kernels,
+    integrations,
     memory,
     module,
     recurrent,
     storage_methods,
+    streams,
 )
 from phisdk.torch._private import (
     AUTOCAST_KEY,
     AUTOGRAD_KEY,
     DEVICE_KEY,
     IMPLICIT,
-    SPARE_KEY,
+    INDEXING_KEY,
+    PINNING_KEY,
     Overload,
 )
 from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
@@ -73,16 +76,17 @@ def _register() -> None:
     engine.run_nothing()
     _private.replace_engine(engine)
     _private.register_device_type(TYPE, module, _HOOKS, _GUARD)
-    torch.Generator = generators.AnyGenerator
+    generators.install()
+    streams.install()
     storage_methods.install()
     constructors.install()
     accelerator.install()
     distributed.install()
-    hub_kernels.install()
+    integrations.install()
     _register_ops(aten)
     everything.fallback(entry_point(_unlisted), DEVICE_KEY)
-    everything.fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)
-    everything.fallback(torch.library.fallthrough_kernel, SPARE_KEY)
+    for key in (AUTOCAST_KEY, PINNING_KEY, INDEXING_KEY):
+        everything.fallback(torch.library.fallthrough_kernel, key)
     _LIBRARIES.extend([aten, everything])
 
 
@@ -119,7 +123,8 @@ def _register_ops(library: Any) -> None:
     add(AUTOGRAD_KEY, {op: run for op, run in on_cpu.items() if _private.has_kernel(op, IMPLICIT)})
     add(AUTOGRAD_KEY, {op: keep_whole(routes[op]) for op in KEEP_WHOLE & routes.keys()}, True)
     add(AUTOCAST_KEY, entered(autocast.KERNELS))
-    add(SPARE_KEY, entered(accelerator.PINNING_KERNELS))
+    add(PINNING_KEY, entered(accelerator.PINNING_KERNELS))
+    add(INDEXING_KEY, entered(current.KERNELS))
     add("CPU", entered(accelerator.CPU_KERNELS))
 
 

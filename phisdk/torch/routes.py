@@ -209,14 +209,25 @@ class Out(_OtherForm):
         made = self.functional.first_choice(args, options)
         results = made if isinstance(made, tuple) else (made,)
         for out, result in zip(outs, results, strict=True):
-            if result is None or (out.shape != result.shape and out.numel()):
+            # Ops differ in when they warn of a resize or refuse it, which the CPU knows. But a
+            # random op has drawn its numbers by now, and any other route would draw again.
+            resized = result is not None and out.shape != result.shape and out.numel()
+            if result is None or (resized and not self.functional.draws):
                 raise Decline("an output must be resized")
-            _check_cast(self.functional.op, result, out)
+            if not (self.functional.draws and _holds_samples(self.form.base_name, result, out)):
+                _check_cast(self.functional.op, result, out)
         for out, result in zip(outs, results, strict=True):
             if out.shape != result.shape:
                 restride(out, result.shape, result.stride())
             out.copy_(result)
         return self.form.results(None, args, kwargs)
+
+
+def _holds_samples(name: str, result: torch.Tensor, out: torch.Tensor) -> bool:
+    """Whether a random op casts what it drew to the dtype of `out`."""
+    if name == "bernoulli":
+        return not out.is_complex()
+    return result.is_floating_point() and out.is_floating_point()
 
 
 def _check_cast(op: Overload, result: torch.Tensor, target: torch.Tensor) -> None:

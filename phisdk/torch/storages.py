@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
@@ -14,7 +12,7 @@ from phisdk.core.shapes import Shape, contiguous_strides
 from phisdk.core.transfer import copy_bytes
 from phisdk.torch import _private, host
 from phisdk.torch.errors import mixed_devices
-from phisdk.torch.tensors import hold, memory_of, point_at, storage_over
+from phisdk.torch.tensors import hold, memory_of, point_at
 
 
 def restride(
@@ -35,45 +33,20 @@ def restride(
         )
     span = host.span(shape, strides)
     needed = span and (offset + span) * tensor.itemsize
-    if needed > min(storage.nbytes(), _private.StorageBase.nbytes(storage)):
-        storage = _grown(storage, needed)
+    if needed > storage.nbytes():
+        resize_storage(storage, needed)
     return point_at(tensor, storage, offset, shape, strides)
 
 
-def _grown(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-    """PyTorch's own record of a storage's size is fixed, so a larger one joins its family."""
-    if nbytes > memory_of(storage).nbytes:
-        _reallocate(storage, nbytes)
-    grown = storage_over(memory_of(storage))
-    grown.family = _family(storage)
-    grown.family.add(grown)
-    return grown
-
-
-def _family(storage: torch.UntypedStorage) -> WeakSet[torch.UntypedStorage]:
-    """The storages that stand for one block of memory."""
-    return vars(storage).setdefault("family", WeakSet([storage]))
-
-
-def _reallocate(storage: torch.UntypedStorage, nbytes: int) -> None:
+def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+    """Every tensor over `storage` follows it to its new memory."""
+    if nbytes < 0:
+        raise InvalidArgumentError(f"a storage cannot hold {nbytes} bytes")
     old = memory_of(storage)
     memory = old.runtime.allocate(nbytes)
     copy_bytes(memory, 0, old, 0, min(old.nbytes, nbytes))
-    for member in _family(storage):
-        hold(member, memory)
-
-
-def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-    """Frees a storage's memory or gives it back, as sharding does between uses."""
-    recorded = _private.StorageBase.nbytes(storage)
-    if not 0 <= nbytes <= recorded:
-        raise InvalidArgumentError(
-            f"this phi storage can hold 0 to {recorded} bytes, not {nbytes}; to grow it, call "
-            "resize_ on a tensor"
-        )
-    _reallocate(storage, nbytes)
-    for member in _family(storage):
-        member.nbytes = partial(int, nbytes)
+    hold(storage, memory)
+    _private.set_storage_size(storage, nbytes)
     return storage
 
 

@@ -9,14 +9,32 @@ import torch
 
 from phisdk.core.errors import PreconditionError
 from phisdk.dispatch.discovery import get_runtime
-from phisdk.torch import _private
-from phisdk.torch.devices import device_of, place_of
+from phisdk.torch import _private, builtin_types
+from phisdk.torch.current import current_device, set_device
+from phisdk.torch.devices import TYPE, index_of, place_of
+
+_TYPE_NUMBER = int(_private.DEVICE_TYPE)
 
 
 class Stream(torch.Stream):
+    """What `torch.Stream` gives for a phi device."""
+
+    _entered_from: list[int]
+
     @_private.hidden_from_dynamo
-    def __new__(cls, device: Any = None, priority: int = 0) -> Stream:
-        return super().__new__(cls, device_of(place_of(device)))
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Stream:
+        index = index_of(identity.get("device_index", device))
+        self = super().__new__(cls, stream_id=0, device_index=index, device_type=_TYPE_NUMBER)
+        self._entered_from = []
+        return self
+
+    def __enter__(self) -> Stream:
+        self._entered_from.append(current_device())
+        set_device(self.device)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        set_device(self._entered_from.pop())
 
     def synchronize(self) -> None:
         get_runtime(place_of(self.device)).synchronize()
@@ -39,13 +57,23 @@ class Stream(torch.Stream):
             Stream(stream.device).synchronize()
 
 
-class Event:
+class Event(torch.Event):
     """With `enable_timing`, recording waits for the queue and reads the host's clock."""
 
-    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+    @_private.hidden_from_dynamo
+    def __new__(cls, *args: Any, **options: Any) -> Event:
+        return super().__new__(cls, TYPE)
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
         self._timed = enable_timing
         self._stream: Stream | None = None
         self._time: float | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._stream.device if self._stream else torch.device(TYPE)
 
     def record(self, stream: torch.Stream | None = None) -> None:
         self._stream = Stream(stream and stream.device)
@@ -70,3 +98,22 @@ class Event:
         if self._time is None or end._time is None:
             raise PreconditionError("both events must be made with enable_timing=True and recorded")
         return 1000 * (end._time - self._time)
+
+
+class _GenericEvent(Event):
+    """With the arguments of `torch.Event`."""
+
+    def __init__(self, device: Any = None, **options: bool) -> None:
+        super().__init__(**options)
+
+
+def _is_ours(device: Any = None, *rest: Any, **options: Any) -> bool:
+    """With no device, PyTorch means the accelerator."""
+    if "device_type" in options:
+        return bool(options["device_type"] == _TYPE_NUMBER)
+    return not rest and (device is None or torch.device(device).type == TYPE)
+
+
+def install() -> None:
+    builtin_types.specialize(torch.Stream, Stream, _is_ours)
+    builtin_types.specialize(torch.Event, _GenericEvent, _is_ours)

@@ -13,6 +13,7 @@ pytest.importorskip("torch")
 
 HERE = Path(__file__).parent
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
 def available(place):
@@ -56,11 +57,26 @@ def test_sharding_then_a_plugins_own_collectives(tmp_path):
     check_exit_codes([0, 0], "sharded tensor_parallel own_collectives", "sim", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("scenarios", "place"), [("two_of_three", "sim"), slow("first_messages", "gpu_interp")]
+)
+def test_a_first_message_between_two_of_three_ranks(scenarios, place, tmp_path):
+    check_exit_codes([0, 0, 0], scenarios, place, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["", "phi:0"])
+def test_accelerate_and_trainer_under_torchrun(variable, tmp_path):
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers")
+    done = run(*TORCHRUN, "--nproc-per-node", 2, HERE / "hugging_face.py", variable, tmp_path)
+    assert done.stdout.count("the main rank") == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["sim", "opencl"])
 @pytest.mark.parametrize("size", [2, 4])
 def test_the_example_under_torchrun(place, size):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     example = HERE.parents[1] / "examples" / "train_ddp.py"
-    done = run(*torchrun, "--nproc-per-node", size, example, "--place", available(place))
+    done = run(*TORCHRUN, "--nproc-per-node", size, example, "--place", available(place))
     assert f"{size} ranks on {place}" in done.stdout

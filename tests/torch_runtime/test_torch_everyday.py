@@ -1,6 +1,7 @@
 """Making, moving, printing and reshaping tensors."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -157,6 +158,54 @@ def test_the_current_device(device, second_device):
         torch.ones(1, device="phi:99")
 
 
+@each(
+    "make",
+    to=lambda x: x.to("phi"),
+    to_and_cast=lambda x: x.to("phi", torch.int8),
+    by_keyword=lambda x: x.to(device=torch.device("phi"), copy=True),
+    tensor=lambda x: torch.tensor([1, 1], device="phi"),
+    as_tensor=lambda x: torch.as_tensor(x, device="phi"),
+    asarray=lambda x: torch.asarray(x, device="phi"),
+    new_tensor=lambda x: x.new_tensor([1, 1], device="phi"),
+    like=lambda x: torch.ones_like(x, device="phi"),
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_device_without_an_index_is_the_current_one(device, second_device, make, compiled):
+    def program(x):
+        return make(x), x.neg()
+
+    torch.compiler.reset()
+    run = torch.compile(program, backend="phisdk") if compiled else program
+    for source in [device] if compiled else ["cpu", device, second_device]:
+        x = torch.ones(2, device=source)
+        for current in (device, second_device, device):
+            with torch.phi.device(current):
+                made, other = run(x)
+            assert (made.device, made.tolist(), other.device) == (current, [1, 1], x.device)
+
+
+def test_the_current_device_belongs_to_its_thread_and_outlasts_inference_mode(second_device):
+    def work():
+        with torch.inference_mode():
+            torch.accelerator.set_device_index(second_device.index)
+        x = nn.Linear(1, 1).to("phi").weight
+        return x.device, x.to("phi") is x
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result() == (second_device, True)
+    assert torch.ones(1).to("phi").device.index == 0
+
+
+def test_data_parallel_runs_the_whole_batch_on_the_models_device(second_device):
+    def program(device):
+        torch.manual_seed(0)
+        return nn.DataParallel(nn.Linear(3, 2).to(device))(noise(4, 3).to(device))
+
+    if torch.cuda.is_available():
+        pytest.skip("DataParallel chooses CUDA")
+    assert_like_cpu(program, second_device)
+
+
 def test_native_tensors_share_memory(device):
     x = torch.zeros(4, device=device)
     phisdk.ops.add_(phisdk.torch.unwrap(x[1:]), 1)
@@ -179,6 +228,15 @@ def test_data_loader(device, workers):
     batches = [batch for (batch,) in loader]
     assert all(batch.is_pinned() for batch in batches)
     assert [batch.to(device, non_blocking=True).sum().item() for batch in batches] == [6, 22]
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+def test_data_loader_workers_on_a_dataset_that_is_on_a_device(device, second_device):
+    def program(device):
+        return list(DataLoader(TensorDataset(noise(6, 2).to(device)), 4, num_workers=1, timeout=60))
+
+    for each_device in (device, second_device):
+        assert_like_cpu(program, each_device)
 
 
 @pytest.mark.parametrize("api", ["phi", "accelerator"])
@@ -220,11 +278,29 @@ def waits_for_an_event(device):
     torch.phi.Stream(device).record_event().synchronize()
 
 
-def test_events_time_the_work_between_them(device):
-    start, end = (torch.phi.Event(enable_timing=True) for _ in range(2))
-    with torch.phi.stream(torch.phi.Stream(device)):
+def waits_for_a_generic_event(device):
+    event = torch.Event(device)
+    event.record(torch.Stream(device))
+    event.synchronize()
+
+
+def waits_inside_a_stream(device):
+    with torch.Stream(device):
+        (event := torch.Event()).record()
+    assert event.query()
+    assert (event.device, torch.phi.current_device()) == (device, 0)
+
+
+def waits_on_another_device(device):
+    torch.Stream(phisdk.torch.device("cpu")).wait_event(torch.Stream(device).record_event())
+
+
+@each("api", phi=lambda: torch.phi, generic=lambda: torch)
+def test_events_time_the_work_between_them(second_device, api):
+    start, end = (api().Event(enable_timing=True) for _ in range(2))
+    with torch.phi.stream(api().Stream(second_device)):
         start.record()
-        phisdk.get_device("sim").launch("a pause", time.sleep, 0.01)
+        phisdk.get_device("sim:1").launch("a pause", time.sleep, 0.01)
         with pytest.raises(RuntimeError, match="recorded"):
             start.elapsed_time(end)
         end.record()
@@ -238,12 +314,36 @@ def test_events_time_the_work_between_them(device):
     stream=lambda device: torch.phi.current_stream(device).synchronize(),
     accelerator_stream=lambda device: torch.accelerator.current_stream(device).synchronize(),
     event=waits_for_an_event,
+    generic_stream=lambda device: torch.Stream(device).synchronize(),
+    generic_query=lambda device: torch.Stream(device=device, priority=0).query(),
+    generic_event=waits_for_a_generic_event,
+    entered_stream=waits_inside_a_stream,
+    other_device=waits_on_another_device,
 )
-def test_synchronising_empties_the_queue(device, wait):
+@pytest.mark.parametrize("place", ["sim:0", "sim:1"])
+def test_synchronising_empties_the_queue(device, place, wait):
+    device = phisdk.torch.device(place)
     torch.ones(3, device=device).neg()
-    assert len(phisdk.get_device("sim").queue)
+    assert len(phisdk.get_device(place).queue)
     wait(device)
-    assert not len(phisdk.get_device("sim").queue)
+    assert not len(phisdk.get_device(place).queue)
+
+
+@each(
+    "wait",
+    stream=lambda device: torch.Stream(device).synchronize(),
+    event=waits_for_a_generic_event,
+)
+def test_a_wait_in_a_compiled_function_empties_the_queue(second_device, wait):
+    def program(x):
+        wait(second_device)
+        return x + 1
+
+    run = torch.compile(program, backend="phisdk")
+    for _ in range(2):
+        torch.ones(3, device=second_device).neg()
+        assert run(torch.ones(1)).tolist() == [2]
+        assert not len(phisdk.get_device("sim:1").queue)
 
 
 def test_custom_ops_fall_back_to_their_cpu_kernels(device, with_fallback):
@@ -281,3 +381,4 @@ def test_new_tensors_stay_on_their_own_device(device, second_device, compiled):
     x = torch.ones(2, device=second_device)
     assert x.new_tensor([1], device="cpu").is_cpu
     assert x.new(x).device == x.new().device == second_device
+    assert x.new(x.untyped_storage()).is_set_to(x)

@@ -52,6 +52,43 @@ def test_a_passed_generator_is_the_only_source(device, draw, home):
     assert torch.equal(torch.phi.get_rng_state(device), default)
 
 
+def halves(device):
+    return torch.full((3, 4), 0.5, device=device)
+
+
+@each(
+    "draw",
+    rand=lambda d, **out: torch.rand(3, 4, device=d, **out),
+    randn=lambda d, **out: torch.randn(3, 4, device=d, **out),
+    randint=lambda d, **out: torch.randint(2, 99, (3, 4), device=d, **out),
+    randperm=lambda d, **out: torch.randperm(12, device=d, **out),
+    normal=lambda d, **out: torch.normal(halves(d), halves(d), **out),
+    bernoulli=lambda d, **out: torch.bernoulli(halves(d), **out),
+    multinomial=lambda d, **out: torch.multinomial(halves(d), 3, **out),
+)
+def test_an_output_that_is_resized_gets_the_same_numbers(any_place, draw):
+    device = phisdk.torch.device(any_place)
+    torch.manual_seed(0)
+    expected, state = draw(device).cpu(), torch.phi.get_rng_state(device)
+    for size in (0, 2, 50):
+        torch.manual_seed(0)
+        out = torch.empty(size, dtype=expected.dtype, device=device)
+        assert draw(device, out=out) is out
+        assert torch.equal(out.cpu(), expected)
+        assert torch.equal(torch.phi.get_rng_state(device), state)
+
+
+@pytest.mark.parametrize(
+    ("draw", "dtype"), [(torch.bernoulli, torch.bool), (torch.normal, torch.float64)]
+)
+def test_an_output_of_another_dtype_gets_the_same_numbers(device, draw, dtype):
+    torch.manual_seed(0)
+    expected = draw(halves(device)).cpu().to(dtype)
+    torch.manual_seed(0)
+    out = draw(halves(device), out=torch.empty(3, 4, dtype=dtype, device=device))
+    assert torch.equal(out.cpu(), expected)
+
+
 @each(
     "duplicate",
     state=lambda g: torch.Generator(g.device).set_state(g.get_state()),

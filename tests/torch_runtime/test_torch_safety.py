@@ -1,5 +1,7 @@
 """What the device cannot do raises, and PyTorch on the CPU stays as it was."""
 
+import textwrap
+
 import pytest
 import torch
 
@@ -19,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("with_fallback")
     shared=lambda x: x.share_memory_(),
     bare_address=lambda x: torch.from_dlpack(torch.to_dlpack(x)) + 1,
     storage_slice=lambda x: x.untyped_storage()[1:3].cpu(),
-    storage_growth=lambda x: x.untyped_storage().resize_(100),
+    negative_storage=lambda x: x.untyped_storage().resize_(-1),
     foreign_storage=lambda x: x.set_(torch.ones(3).untyped_storage()),
     out_of_bounds=lambda x: x.as_strided((100,), (1,)),
     negative_size=lambda x: x.resize_(-1),
@@ -78,6 +80,61 @@ def test_importing_and_registering_leave_the_cpu_alone():
         assert kernels() | {"PrivateUse1": before["PrivateUse1"]} == before
         getattr(torch.accelerator, "empty_host_cache", int)()
     """)
+
+
+def test_cpu_code_that_names_what_is_adapted_runs_as_before(tmp_path):
+    program = """
+        import pickle, warnings, torch, phisdk.torch
+        from typing import Optional
+
+        warnings.simplefilter("ignore")
+        x, classes = torch.ones(2), (torch.Generator, torch.Stream, torch.Event)
+
+        def makes_a_generator(x):
+            generator = torch.Generator()
+            generator.manual_seed(1)
+            return x + torch.rand(2, generator=generator)
+
+        def takes_a_generator(x, generator: Optional[torch.Generator]):
+            return x + torch.rand(2, generator=generator)
+
+        class Recording(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                self.names.append(function.__name__)
+                return function(*args, **(kwargs or {}))
+
+        def outcome(first, second):
+            with Recording() as mode:
+                mode.names = []
+                x.new(2), x.new_tensor([1])
+            traced = torch.compile(
+                lambda x: torch.Tensor.new_tensor(x, [2]) + x, backend="eager", fullgraph=True
+            )
+            made = [
+                torch.jit.script(first)(x),
+                torch.jit.script(second)(x, torch.Generator().manual_seed(1)),
+                traced(x),
+                pickle.loads(pickle.dumps(torch.Tensor.new_tensor))(x, [3]),
+            ]
+            if not torch.cuda.is_available():
+                made.append(torch.nn.DataParallel(torch.nn.Tanh())(x))
+            torch.compiler.reset()
+            kinds = [type(kind("cpu")) for kind in (torch.Generator, torch.Stream, torch.Event)]
+            return [(str(each.device), each.tolist()) for each in made], mode.names, kinds
+
+        def twin(function):
+            # TorchScript keeps what it has compiled, by function.
+            made = type(function)(function.__code__, globals())
+            made.__annotations__ = function.__annotations__
+            return made
+
+        expected = outcome(twin(makes_a_generator), twin(takes_a_generator))
+        phisdk.torch.device("sim")
+        assert outcome(makes_a_generator, takes_a_generator) == expected
+        assert (torch.Generator, torch.Stream, torch.Event) == classes
+    """
+    (script := tmp_path / "script.py").write_text(textwrap.dedent(program))
+    run_python("import runpy, sys; runpy.run_path(sys.argv[1])", script)
 
 
 def test_another_vendor_in_the_slot_is_named(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import phisdk.torch
 from support.torch_device import assert_like_cpu, each, noise, run_python
 
 
@@ -39,6 +40,32 @@ def test_duplicates_keep_values_strides_and_sharing(second_device, duplicate):
         return x, tensors, [(t.stride(), t.requires_grad, type(t)) for t in tensors]
 
     assert_like_cpu(program, second_device)
+
+
+@each(
+    "duplicate",
+    deepcopy=copy.deepcopy,
+    saved=reloaded,
+    legacy=lambda value: reloaded(value, zipped=False, weights_only=False),
+)
+@each(
+    "grow",
+    tensor=lambda x: x.resize_(4, 3)[2:].zero_(),
+    out=lambda x: torch.ones(4, 3, out=x, device=x.device),
+    storage=lambda x: x.untyped_storage().resize_(100).fill_(0),
+    view=lambda x: x[1].resize_(20).zero_(),
+)
+def test_views_stay_tied_to_a_storage_that_has_grown(any_place, grow, duplicate):
+    def program(device):
+        x = noise(2, 3).to(device)
+        row = x[1]
+        grow(x)
+        sizes = [tensor.untyped_storage().nbytes() for tensor in (x, row)]
+        whole, part = duplicate([x, row])
+        whole.copy_(noise(*whole.shape, seed=1))
+        return whole, part, sizes, x[1].is_set_to(row), row.data_ptr() - x.data_ptr()
+
+    assert_like_cpu(program, phisdk.torch.device(any_place))
 
 
 @each(

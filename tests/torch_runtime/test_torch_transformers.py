@@ -68,13 +68,6 @@ def test_save_and_load_pretrained(device, tmp_path):
         torch.testing.assert_close(model.cpu().state_dict(), tiny_llama().state_dict())
 
 
-class SeedEachStep(transformers.TrainerCallback):
-    """`Trainer` saves the random state only of the device types that it knows by name."""
-
-    def on_step_begin(self, args, state, control, **rest):
-        torch.phi.manual_seed_all(args.seed + state.global_step)
-
-
 def fine_tune(model, tokens, device, folder, steps, resume=None):
     """The loss at each step. A run in a folder named "whole" saves a checkpoint halfway."""
     arguments = transformers.TrainingArguments(
@@ -89,7 +82,7 @@ def fine_tune(model, tokens, device, folder, steps, resume=None):
         optim="adamw_torch_fused",
     )
     rows = [{"input_ids": row, "labels": row} for row in tokens]
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[SeedEachStep])
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
     trainer.train(resume and str(resume))
     assert model.device == torch.device(device)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -119,6 +112,20 @@ def test_trainer(device, tmp_path, monkeypatch):
         return model
 
     check_fine_tuning(load, torch.arange(40).view(8, 5), device, tmp_path, 4, monkeypatch)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_trainer_and_accelerate_agree_on_the_device(second_device, named, tmp_path, monkeypatch):
+    accelerate = pytest.importorskip("accelerate")
+    if named:
+        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(second_device))
+    with torch.phi.device(0 if named else second_device):
+        arguments, accelerator = transformers.TrainingArguments(tmp_path), accelerate.Accelerator()
+        assert arguments.device == accelerator.device == second_device
+        accelerator.save_state(tmp_path)
+        drawn = torch.rand(4, device=second_device)
+        accelerator.load_state(tmp_path)
+        assert torch.equal(torch.rand(4, device=second_device), drawn)
 
 
 @pytest.mark.slow

@@ -1,12 +1,15 @@
 """Unusual but valid PyTorch programs, compiled."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from phisdk.torch.compile.random import stream_of
 from support.programs import assert_close, compiled, randn
 from support.torch_device import each
 
@@ -83,3 +86,44 @@ def test_checkpointing_with_dropout_trains_a_transformer_as_eager_does(phi):
         torch.manual_seed(1)
         run(tokens, labels=tokens).loss.backward()
     assert_close([x.grad for x in twin.parameters()], [x.grad.cpu() for x in model.parameters()])
+
+
+@each(
+    "function",
+    conjugated_result=lambda x: torch.fft.ifft(x),
+    conjugated_operand=lambda x: torch.fft.fft(torch.fft.fft(x).conj()),
+)
+@pytest.mark.parametrize("lazy", [False, True])
+def test_lazily_conjugated_results_and_gradients(device, function, lazy):
+    def gradient(function, x):
+        y = function(x.requires_grad_())
+        upstream = torch.full(y.shape, 1 + 2j).cumsum(0).to(x.device)
+        return torch.autograd.grad(y, x, upstream.conj() if lazy else upstream)
+
+    (x,) = randn((6,))
+    assert_close(gradient(compiled(function), x.to(device, copy=True)), gradient(function, x))
+
+
+def test_a_draw_for_cuda_tensors_advances_that_devices_generator(phi, monkeypatch):
+    # A phi generator has the seed and the offset of a CUDA one.
+    generator = torch.Generator(phi("sim")).manual_seed(7)
+    monkeypatch.setattr(torch.cuda, "default_generators", (None, generator))
+    stream, on_cpu = stream_of(torch.device("cuda:1")), torch.get_rng_state()
+    assert [stream.take(5), stream.take(4), generator.get_offset()] == [(7, 0), (7, 8), 12]
+    assert torch.equal(torch.get_rng_state(), on_cpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_dropout_on_cuda_tensors_follows_the_seed_of_their_device():
+    script = """
+import torch
+run = torch.compile(lambda x: torch.nn.functional.dropout(x, 0.5), backend="phisdk")
+x, results = torch.ones(256, device="cuda"), []
+for seed in (1, 1, 2):
+    torch.cuda.manual_seed(seed)
+    results.append(run(x))
+assert torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])
+assert not torch.equal(run(x), results[2])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

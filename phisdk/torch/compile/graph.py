@@ -51,6 +51,11 @@ class CompiledGraph:
             if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
             and len(symbols := _private.symbols_of(node.meta["val"])) == 1
         ]
+        self._complex = [
+            (position, traced.is_conj())
+            for position, node in enumerate(self._inputs)
+            if isinstance(traced := node.meta.get("val"), torch.Tensor) and traced.is_complex()
+        ]
         lowered = [node.meta.get("val") for node in self._cutter.lowered]
         self._unwatched = memory.unwatched(tensors_in(lowered))
         self._restless: frozenset[str] = frozenset()
@@ -64,6 +69,10 @@ class CompiledGraph:
                 if len(seen) > SETTLED_VALUES:
                     self._restless |= symbols
                     self._plan(self._cutter.cut(self._restless))
+        # PyTorch traces a gradient as lazily conjugated if its result is, but hands over either.
+        for position, is_conjugated in self._complex:
+            if arguments[position].is_conj() != is_conjugated:
+                arguments[position] = _with_other_conjugate_bit(arguments[position])
         values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
         arguments.clear()
         try:
@@ -114,6 +123,11 @@ class CompiledGraph:
             return None
         fragment = Fragment(piece, self._weights, self._memory, self._spends)
         return self._fragments.setdefault(fragment.key, fragment)
+
+
+def _with_other_conjugate_bit(x: torch.Tensor) -> torch.Tensor:
+    """The same values."""
+    return x.resolve_conj() if x.is_conj() else x.conj().resolve_conj().conj()
 
 
 def _tidied(graph: torch.fx.Graph) -> torch.fx.Graph:

@@ -24,6 +24,7 @@ from phisdk.torch.aten._arguments import empty_strided
 from phisdk.torch.compile import attention
 from phisdk.torch.compile.expectations import Expected
 from phisdk.torch.compile.memory import Memory
+from phisdk.torch.compile.random import stream_of
 from phisdk.torch.tensors import DATA_TYPES
 
 aten = torch.ops.aten
@@ -121,7 +122,7 @@ def _lowered(call: Call, values: list[Any], recorder: Recorder, memory: Memory) 
         place = memory.place_of(first.device)
         args = map_tensors(operator.methodcaller("to", place), args, Tensor)
         if _draws(lowering):
-            options["generator"] = memory.stream(first.device)
+            options["generator"] = stream_of(first.device)
     made = lowering(*args, **options)
     if target is aten.copy_.default or made is None:
         return made

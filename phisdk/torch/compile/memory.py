@@ -13,27 +13,13 @@ from phisdk.core.meta import TensorMeta
 from phisdk.core.place import CPU, Place
 from phisdk.core.runtime import Runtime
 from phisdk.core.tensor import Tensor
-from phisdk.dispatch.config import MODE
 from phisdk.dispatch.discovery import get_runtime
 from phisdk.ops.creation import from_dlpack
-from phisdk.ops.random import Generator
-from phisdk.torch import generators, host
+from phisdk.torch import host
 from phisdk.torch.aten import Decline
 from phisdk.torch.compile import _private
 from phisdk.torch.devices import TYPE, place_of
 from phisdk.torch.tensors import TORCH_DTYPES, stores, unwrap, wrap
-
-
-class _TorchStream(Generator):
-    """For plain tensors: each draw is seeded by PyTorch's generator, so `manual_seed` holds."""
-
-    def take(self, count: int) -> tuple[int, int]:
-        if MODE.get().tracing:
-            return super().take(count)
-        return generators.stream(torch.default_generator, CPU).take(count)
-
-
-_PLAIN_STREAM = _TorchStream()
 
 
 class Memory:
@@ -71,9 +57,6 @@ class Memory:
         """The devices behind plain tensors. PyTorch never asks them for the errors of kernels."""
         plain = {self.place_of(x.device) for x in traced if x.is_cpu or x.is_cuda}
         return [get_runtime(place) for place in plain - {CPU}]
-
-    def stream(self, device: torch.device) -> Generator:
-        return generators.stream(None, place_of(device)) if device.type == TYPE else _PLAIN_STREAM
 
     def borrow(self, tensor: Any) -> Tensor:
         if tensor.is_cpu and self.host is CPU:

@@ -7,8 +7,8 @@ op that differs. A model's own code is never run.
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import json
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -21,8 +21,8 @@ from rich.text import Text
 
 import phisdk
 from phisdk.cli.models import bring_up
-from phisdk.cli.models.inputs import read_text
-from phisdk.core.errors import FallbackWarning, InvalidArgumentError, UnavailableError
+from phisdk.cli.models.inputs import read_argument, read_text, require_packages
+from phisdk.core.errors import FallbackWarning, InvalidArgumentError
 
 if TYPE_CHECKING:
     from phisdk.cli.models.task import Output, Task
@@ -53,21 +53,29 @@ def run(args: argparse.Namespace) -> int:
     phisdk.get_device(place)
     if args.tokens < 1:
         raise InvalidArgumentError(f"--tokens must be at least 1, not {args.tokens}")
+    if not 0 <= args.tolerance < math.inf:
+        raise InvalidArgumentError(f"--tolerance must be 0 or more, not {args.tolerance}")
     for path in (args.trace, args.html, args.reproducer):
         bring_up.check_destination(path)
     args.compile = bool(args.compile or args.explain or args.html)
     progress = Console(stderr=True, highlight=False, markup=False, quiet=args.json)
 
-    def stage(doing: str, work: Callable[[], Any]) -> tuple[Any, float]:
+    def timed(doing: str, work: Callable[[], Any]) -> tuple[Any, float, str]:
         with progress.status(Text(doing)):
             start = time.perf_counter()
             result = work()
         seconds = time.perf_counter() - start
-        progress.print(f"{doing}: {seconds:.2f} s", style="dim")
+        return result, seconds, f"{doing}: {seconds:.2f} s"
+
+    def stage(doing: str, work: Callable[[], Any]) -> tuple[Any, float]:
+        result, seconds, line = timed(doing, work)
+        progress.print(line, style="dim")
         return result, seconds
 
-    task, _ = stage(f"Loading {args.model.strip()}", lambda: _load(args))
-    expected, cpu_seconds = stage("Running on PyTorch's CPU", task)
+    # Either of these may refuse the input, and that must be the only line.
+    task, _, loaded = timed(f"Loading {args.model.strip()}", lambda: _load(args))
+    expected, cpu_seconds, ran = timed("Running on PyTorch's CPU", task.reference)
+    progress.print(loaded, ran, sep="\n", style="dim")
     stage(f"Moving to {place}", lambda: _move(task, place, args.compile))
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with phisdk.trace() as trace:
@@ -99,10 +107,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace) -> Task:
-    needed = ("torch", "transformers", "PIL", "soundfile")
-    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-        raise UnavailableError(f"run needs {', '.join(missing)}: pip install 'phisdk[models]'")
-    text = read_text(args.text_file) if args.text_file else args.text
+    require_packages("torch", "transformers")
+    text = read_text(args.text_file) if args.text_file else args.text and read_argument(args.text)
     import transformers
 
     from phisdk.cli.models.task import Task

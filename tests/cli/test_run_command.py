@@ -1,6 +1,8 @@
 """`phisdk run`, on small models saved in a folder and on pretrained ones."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -42,6 +44,26 @@ def image_model(tmp_path_factory):
     )
     processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
     return saved(tmp_path_factory, transformers.ViTForImageClassification(config), processor)
+
+
+@pytest.fixture(scope="module")
+def audio_model(tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.Wav2Vec2Config(
+        conv_dim=[4] * 7, intermediate_size=32, num_conv_pos_embedding_groups=2, **SMALL
+    )
+    extractor = transformers.Wav2Vec2FeatureExtractor()
+    return saved(tmp_path_factory, transformers.Wav2Vec2Model(config), extractor)
+
+
+@pytest.fixture(scope="module")
+def roberta(tmp_path_factory, text_model):
+    """It has 16 positions, of which the first two are never used."""
+    config = transformers.RobertaConfig(
+        vocab_size=len(WORDS), intermediate_size=32, max_position_embeddings=16, **SMALL
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(text_model)
+    return saved(tmp_path_factory, transformers.RobertaForMaskedLM(config), tokenizer)
 
 
 def test_a_folder_runs_on_sim_by_default(cli, text_model):
@@ -113,13 +135,22 @@ def test_a_models_own_code_is_never_run(cli, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_bad_input_names_the_cause(cli, text_model, image_model, tmp_path):
+def test_bad_input_names_the_cause(cli, text_model, image_model, audio_model, roberta, tmp_path):
     (tmp_path / "latin.txt").write_bytes(b"caf\xe9")
+    soundfile.write(tmp_path / "click.wav", np.zeros(160), 16_000)
+    soundfile.write(tmp_path / "nan.wav", np.full(999, np.nan), 16_000, "FLOAT")
+    Image.fromarray(np.float32([[0, np.nan]])).save(tmp_path / "nan.tiff")
     for args, cause in [
         ([tmp_path / "missing"], "cannot load the model"),
         ([text_model, "--text", " "], "empty"),
         ([text_model, "--text", "a " * 30], "32 tokens"),
         ([text_model, "--text-file", tmp_path / "latin.txt"], "UTF-8"),
+        ([text_model, "--text", os.fsdecode(b"caf\xe9")], "character 4 of --text"),
+        ([text_model, "--tolerance", "nan"], "--tolerance"),
+        ([roberta, "--text", "a " * 13], "takes 14"),
+        ([audio_model, "--audio", tmp_path / "click.wav"], "0.01 s of audio"),
+        ([audio_model, "--audio", tmp_path / "nan.wav"], "not finite"),
+        ([image_model, "--image", tmp_path / "nan.tiff"], "not finite"),
         ([text_model, "--image", tmp_path / "latin.txt"], "takes text, not image"),
         ([image_model, "--image", tmp_path / "latin.txt"], "as an image"),
         ([image_model, "--image", tmp_path / "missing.png"], "No such file"),
@@ -127,6 +158,18 @@ def test_bad_input_names_the_cause(cli, text_model, image_model, tmp_path):
         done = cli("run", *args)
         assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
         assert cause in done.err
+
+
+def test_text_at_a_models_limit_runs(cli, roberta):
+    assert cli("run", roberta, "--text", "a " * 12, "--json").report["matches"]
+
+
+def test_only_an_audio_file_needs_soundfile(cli, text_model, audio_model, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    assert cli("run", text_model, "--json").report["matches"]
+    done = cli("run", audio_model, "--audio", tmp_path / "a.wav")
+    assert (done.status, done.err.count("\n")) == (2, 1)
+    assert "needs soundfile" in done.err
 
 
 def test_images_read_as_a_viewer_shows_them(tmp_path):
@@ -139,6 +182,17 @@ def test_images_read_as_a_viewer_shows_them(tmp_path):
     grey.convert("CMYK").save(tmp_path / "print.tiff")
     grey.rotate(90, expand=True).save(tmp_path / "phone.png", exif=turned)
     Image.fromarray(upright.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    deep = upright.astype(np.uint16) * 257
+    Image.fromarray(deep).save(tmp_path / "deep.pgm")
+    Image.fromarray(deep.astype(">u2")).save(tmp_path / "big-endian.tiff")
+    Image.fromarray(~deep).save(tmp_path / "white is zero.tiff", tiffinfo={262: 0})
+    ten_bits = np.rint(upright * (1023 / 255)).astype(">u2")
+    (tmp_path / "ten bits.pgm").write_bytes(b"P5 3 2 1023\n" + ten_bits.tobytes())
+    for scale in (1, 257, 2**23):
+        Image.fromarray(upright.astype(np.int32) * scale).save(tmp_path / f"times {scale}.tiff")
+    Image.fromarray(upright.astype(np.int32) * 9 - 1000).save(tmp_path / "signed.tiff")
+    Image.fromarray(np.float32(upright / 255)).save(tmp_path / "float.tiff")
+    Image.fromarray(np.float32(upright * 1e3)).save(tmp_path / "large float.tiff")
     Image.fromarray(clear_where_white).save(tmp_path / "clear.png")
     for path in tmp_path.iterdir():
         np.testing.assert_array_equal(read_image(path), np.dstack([upright] * 3), path.name)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ import torch
 import transformers
 
 from phisdk.cli.models.inputs import DEFAULT_TEXT, read_audio, read_image
-from phisdk.core.errors import InvalidArgumentError
+from phisdk.core.errors import InvalidArgumentError, PhiError
 
 _ARGUMENTS = {
     "text": {"input_ids"},
@@ -49,14 +52,31 @@ class Task:
         if self.generates or "text" in kinds:
             self.tokenizer = self._load(transformers.AutoTokenizer)
         self.inputs: dict[str, Any] = {}
-        for kind in kinds:
-            self.inputs |= getattr(self, f"_{kind}")(given[kind])
+        self._sizes: list[str] = []
+        """Each input in words, such as "0.01 s of audio"."""
+        with self._blaming_the_input():
+            for kind in kinds:
+                self.inputs |= getattr(self, f"_{kind}")(given[kind])
+
+    @contextmanager
+    def _blaming_the_input(self) -> Iterator[None]:
+        """For code that runs without the device: each model has limits that it does not state."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        except PhiError:
+            raise
+        except Exception as error:
+            given = " and ".join(self._sizes) or "this input"
+            raise InvalidArgumentError(
+                f"{self.name} cannot take {given}: {_first_line(error)}"
+            ) from error
 
     def _load(self, kind: Any, **options: Any) -> Any:
         try:
             return kind.from_pretrained(self.name, trust_remote_code=False, **options)
         except Exception as error:
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            reason = _first_line(error)
             if "trust_remote_code" in str(error):
                 reason = "it needs code of its own, which phisdk never runs"
             raise InvalidArgumentError(f"cannot load the model {self.name!r}: {reason}") from error
@@ -75,25 +95,33 @@ class Task:
         else:
             inputs = tokenizer(text, return_tensors="pt")
         length = inputs["input_ids"].shape[1]
-        room = getattr(self.model.config, "max_position_embeddings", None)
-        room = min(room or tokenizer.model_max_length, tokenizer.model_max_length)
-        if self.generates and not self.model.config.is_encoder_decoder:
-            room -= self.new_tokens
-        if length > room:
+        self._sizes.append(f"{length} tokens")
+        room = min(self._positions() or tokenizer.model_max_length, tokenizer.model_max_length)
+        continues = self.generates and not self.model.config.is_encoder_decoder
+        if length + self.new_tokens * continues > room:
+            more = f", --tokens adds {self.new_tokens}" * continues
             raise InvalidArgumentError(
-                f"the text has {length} tokens, and {self.name} takes {room}"
+                f"the text has {length} tokens{more}, and {self.name} takes {room}"
             )
         return dict(inputs)
 
+    def _positions(self) -> int | None:
+        """RoBERTa and its relatives number their positions from after the padding token's."""
+        count = getattr(self.model.config, "max_position_embeddings", None)
+        embeddings = getattr(self.model.base_model, "embeddings", None)
+        padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        return count if count is None or padding is None else count - padding - 1
+
     def _image(self, path: Path | None) -> dict[str, Any]:
-        return dict(
-            self._load(transformers.AutoProcessor)(images=read_image(path), return_tensors="pt")
-        )
+        image = read_image(path)
+        self._sizes.append(f"an image of {image.width} by {image.height} pixels")
+        return dict(self._load(transformers.AutoProcessor)(images=image, return_tensors="pt"))
 
     def _audio(self, path: Path | None) -> dict[str, Any]:
         extractor = self._load(transformers.AutoFeatureExtractor)
         rate = extractor.sampling_rate
         samples = read_audio(path, rate)
+        self._sizes.append(f"{len(samples) / rate:.3g} s of audio")
         room = getattr(extractor, "n_samples", len(samples))
         if len(samples) > room:
             raise InvalidArgumentError(
@@ -104,6 +132,14 @@ class Task:
     def to(self, device: Any) -> None:
         self.model.to(device)
         self.inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+
+    def reference(self) -> Output:
+        """The output on the CPU, before the model is moved."""
+        with self._blaming_the_input():
+            output = self()
+            if not output.values.numel():
+                raise ValueError("it is too short to give any output")
+        return output
 
     @torch.no_grad()
     def __call__(self) -> Output:
@@ -134,6 +170,10 @@ class Task:
             return _likeliest(values, self.model.config.id2label.get)
         first = ", ".join(f"{value:.4f}" for value in values.flatten()[:4].tolist())
         return f"values of shape {list(values.shape)}, starting {first}"
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def _likeliest(logits: Any, label: Any) -> str:

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 from weakref import KeyedRef
@@ -17,14 +16,14 @@ class WeakValues(Generic[_V]):
     """Threads that may add the same key must do so under a lock."""
 
     def __init__(self) -> None:
-        self._references: dict[Hashable, Any] = {}
+        self._references: dict[Any, Any] = {}
         self._dead: list[Any] = []
 
-    def get(self, key: Hashable) -> _V | None:
+    def get(self, key: Any) -> _V | None:
         reference = self._references.get(key)
         return None if reference is None else reference()
 
-    def setdefault(self, key: Hashable, value: _V) -> _V:
+    def setdefault(self, key: Any, value: _V) -> _V:
         self._drop_dead()
         if (known := self.get(key)) is not None:
             return known
@@ -38,6 +37,7 @@ class WeakValues(Generic[_V]):
     def _drop_dead(self) -> None:
         while self._dead:
             with suppress(IndexError):  # Another thread took the last one.
-                reference = self._dead.pop()
-                if self._references.get(reference.key) is reference:
-                    del self._references[reference.key]
+                dead = self._dead.pop()
+                key = dead.key
+                if self._references.get(key) is dead:
+                    del self._references[key]

@@ -38,6 +38,6 @@ def specialize(cls: type, subclass: type, wanted: Callable[..., bool]) -> None:
     immutable = flags.value & _IMMUTABLE
     flags.value &= ~_IMMUTABLE
     try:
-        cls.__new__ = staticmethod(construct)  # type: ignore[assignment,method-assign]
+        cls.__new__ = staticmethod(construct)  # type: ignore[method-assign]
     finally:
         flags.value |= immutable

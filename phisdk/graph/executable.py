@@ -136,7 +136,7 @@ class _Variants:
     def __init__(self, program: Program, allocate_result: Allocator) -> None:
         # A backend that loads its kernels on first use must do so before the epoch is read.
         for place in {node.ctx.place for node in program.nodes} | {CPU}:
-            get_backend(place).all_kernels()
+            get_backend(place).kernels(None)
         self.epoch = registry_epoch()
         self.program = program.up_to_date()
         self.folds = Folds.of(self.program, MODE.get())
@@ -162,23 +162,21 @@ class _Variants:
 
 def _overlap(tensors: list[Tensor], written: list[int]) -> bool:
     """Whether a tensor that is written to shares any bytes with another."""
-    targets = {_memory_of(tensors[at]) for at in written}
+    targets = {id(HOST if tensors[at].place is CPU else tensors[at].storage) for at in written}
     spans: defaultdict[int, list[tuple[int, int, bool]]] = defaultdict(list)
     is_written = set(written).__contains__
     for at, x in enumerate(tensors):
-        if (memory := _memory_of(x)) in targets:
-            start = x.array.ctypes.data if x.meta.place is CPU else x.byte_offset
+        # On the host, two storages may be over one array, so addresses tell tensors apart.
+        on_host = x.meta.place is CPU
+        if (memory := id(HOST if on_host else x._storage)) in targets:
+            start = x.array.ctypes.data if on_host else x.byte_offset
             end = start + x.meta.span * x.meta.dtype.itemsize
             spans[memory].append((start, end, is_written(at)))
     return any(_collide(known) for known in spans.values() if len(known) > 1)
 
 
-def _memory_of(x: Tensor) -> int:
-    """On the host, two storages may be over one array, so addresses tell tensors apart."""
-    return id(HOST if x.meta.place is CPU else x.storage)
-
-
 def _collide(spans: list[tuple[int, int, bool]]) -> bool:
+    """Each span is a start, an end and whether it is written to."""
     end_of_any = end_of_written = 0
     for start, end, is_written in sorted(spans):
         if start < min(end, end_of_any if is_written else end_of_written):

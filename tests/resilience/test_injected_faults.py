@@ -107,7 +107,9 @@ def test_ctrl_c_anywhere_in_a_first_call_leaves_the_sdk_usable(device):
         def interrupt(frame, event, argument, countdown=countdown):
             # Python looks for signals on entering a function, but not on closing a generator.
             is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
-            if next(countdown, None) == 1 and not is_generator:
+            # It drops an interrupt in the callback of one of its own weak containers.
+            is_weak_callback = frame.f_code.co_name in ("remove", "_remove")
+            if next(countdown, None) == 1 and not (is_generator or is_weak_callback):
                 os.kill(os.getpid(), signal.SIGINT)
 
         try:

@@ -1,3 +1,4 @@
+import gc
 import signal
 from dataclasses import replace
 
@@ -51,6 +52,14 @@ def any_place(request):
         pytest.skip(str(error))
     with phisdk.config(fallback="allow"):
         yield request.param
+
+
+@pytest.fixture
+def without_collector():
+    """The collector runs other libraries' callbacks, which would swallow an interrupt."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")

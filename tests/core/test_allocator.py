@@ -137,7 +137,7 @@ def test_freeing_tensors_runs_no_python_code():
 
 
 @pytest.mark.timeout(method="thread")
-def test_ctrl_c_is_never_swallowed_and_loses_no_block(register):
+def test_ctrl_c_is_never_swallowed_and_loses_no_block(register, without_collector):
     register(toy())
     runtime = ops.empty(1, place="toy").storage.runtime
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -99,7 +99,7 @@ def test_ctrl_c_during_a_wait_loses_no_queued_work(device):
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_anywhere_in_a_first_call_leaves_the_sdk_usable(device):
+def test_ctrl_c_anywhere_in_a_first_call_leaves_the_sdk_usable(device, without_collector):
     for line in range(1, 1500, 7):
         x, countdown = ops.ones(line, place="flaky"), iter(range(line, 0, -1))
         phisdk.synchronize("flaky")

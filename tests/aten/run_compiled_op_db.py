@@ -93,7 +93,7 @@ def run_suite(entries, suite, options):
         kind, detail = judge(entry, suite, options)
         counts[kind] += 1
         if kind in FAULTS:
-            listed = is_listed(entry.full_name, suite, kind)
+            listed = is_listed(entry.full_name, "dynamic-" * options.dynamic + suite, kind)
             holds &= listed
             shown = "listed" if listed else f"NOT LISTED: {' '.join(detail.split())[:700]}"
             print(f"{suite} {entry.full_name} {kind}, {shown}", flush=True)

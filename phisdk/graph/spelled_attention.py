@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from phisdk import ops
@@ -46,8 +47,11 @@ def attention(matcher: Matcher, root: Node) -> list[Node] | None:
     plain = len(shape) > 1 and min(x.meta.ndim for x in (query, key, value)) > 1
     if not (alike and plain and batches == {math.prod(shape[:-2])}):
         return None
-    options = shape[:-2], root.outputs[0].meta.shape, scale, hides, softmax.name == "safe_softmax"
-    return matcher.replacement(root, _attend, query, key, value, mask, *options, needs=_ATTENTION)
+    safe = softmax.name == "safe_softmax"
+    arguments = query, key, value, mask, shape[:-2], root.outputs[0].meta.shape, scale, hides, safe
+    attend = partial(matcher.replacement, root, _attend, *arguments, needs=_ATTENTION)
+    # A kernel that does not take `as_written` declines it.
+    return (None if safe else attend(True)) or attend(False)
 
 
 def _holds(wide: DataType, narrow: DataType) -> bool:
@@ -113,14 +117,14 @@ def _nan_if_all_hidden(mask: s.Expr) -> s.Expr:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any) -> Tensor:
-    batch, shape, scale, hides, safe = options
+    batch, shape, scale, hides, safe, as_written = options
     query, key, value = (x.reshape(*batch, *x.shape[-2:]) for x in (query, key.mT, value))
     mask = ~mask if hides else mask
     if mask is not None and mask.dtype is DataType.bool:
         # A kernel may add -inf to a hidden score, which would leave the NaN of a stale key in it.
         seen = mask.expand(*mask.shape[:-2], *(mask.shape[-2:-1] or (1,)), key.shape[-2])
         key = ops.where(ops.any(seen, -2)[..., None], key, 0)
-    out = ops.scaled_dot_product_attention(query, key, value, mask, False, scale)
+    out = ops.scaled_dot_product_attention(query, key, value, mask, False, scale, False, as_written)
     if mask is not None and not safe:
         # A plain softmax gives NaN for a row with nothing to attend to, and attention zeros.
         out = (out + ops.fused(_nan_if_all_hidden, mask, axes=(-1,))).astype(out.dtype)
@@ -132,8 +136,9 @@ def shared_heads(matcher: Matcher, root: Node) -> list[Node] | None:
     key, value = _unrepeated(matcher, key), _unrepeated(matcher, value)
     if not (key and value and key.meta.shape[:2] == value.meta.shape[:2]):
         return None
-    arguments = query, key, value, mask, attrs["is_causal"], attrs["scale"], True
-    return matcher.replacement(root, ops.scaled_dot_product_attention, *arguments)
+    options = attrs["is_causal"], attrs["scale"], True, attrs["as_written"]
+    function = ops.scaled_dot_product_attention
+    return matcher.replacement(root, function, query, key, value, mask, *options)
 
 
 def _unrepeated(matcher: Matcher, heads: Value) -> Value | None:

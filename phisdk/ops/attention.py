@@ -45,11 +45,14 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    as_written: bool = False,
 ) -> Result:
     """softmax(query @ key.mT * scale + mask) @ value, on (..., heads, length, width) tensors.
 
     A bool mask says what may be attended to, and a row with nothing to attend to gives zeros.
     With `enable_gqa`, consecutive query heads share each key head.
+    `as_written` is `masked_fill` and a plain softmax: a bool mask replaces even a NaN score, and a
+    row of nothing but -inf gives NaN.
     """
     operands = (query, key, value)
     require(min(t.ndim for t in operands) >= 2 + enable_gqa, "an input has too few dimensions")
@@ -78,6 +81,7 @@ class _Weights:
 
     rank: int
     is_causal: bool
+    as_written: bool
 
     def __call__(self, scores: Expr, scale: Expr, mask: Expr | None = None) -> Expr:
         scores = scores * scale
@@ -87,7 +91,7 @@ class _Weights:
         if self.is_causal:
             visible = s.index((self.rank - 1,)) <= s.index((self.rank - 2,))
             scores = s.where(visible, scores, -math.inf)
-        hidden = s.amax(scores).eq(-math.inf)
+        hidden = s.const(False) if self.as_written else s.amax(scores).eq(-math.inf)
         weight = s.exp(scores - s.where(hidden, 0, s.amax(scores)))
         return weight / s.where(hidden, 1, s.sum(weight))
 
@@ -105,7 +109,7 @@ class _Heads:
         self.q = self.grouped(q.expand(*self.queries, q.shape[-1]))
         scale = ctx.attrs["scale"]
         self.scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
-        self.body = _Weights(len(shape), ctx.attrs["is_causal"])
+        self.body = _Weights(len(shape), ctx.attrs["is_causal"], ctx.attrs.get("as_written", False))
 
     def grouped(self, x: Tensor) -> Tensor:
         return x.reshape(*self.rows, x.shape[-1])

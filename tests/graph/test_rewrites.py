@@ -48,6 +48,17 @@ def test_attention_ignores_a_hidden_key(agrees, stale):
     agrees(function, ONE, T([[1.0], [stale]]), FIRST, T([False, True]))
 
 
+def test_attention_hides_a_key_from_some_rows_only(agrees):
+    def function(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, -INF).softmax(-1) @ v
+
+    agrees(function, torch.ones(2, 1), T([[1.0], [NAN]]), FIRST, T([[False, True], [False, False]]))
+
+
+def test_a_plain_softmax_of_nothing_but_minus_infinity_is_nan(agrees):
+    agrees(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, ONE, T([[-INF], [-INF]]), FIRST)
+
+
 def test_attention_with_a_float32_softmax_is_still_recognised(phi):
     def function(q, k, v):
         return (q @ k.mT * 0.25).softmax(-1, torch.float32).to(v.dtype) @ v

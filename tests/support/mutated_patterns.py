@@ -139,7 +139,7 @@ class Pattern(NamedTuple):
 
 _ATTENTION = "scaled_dot_product_attention"
 PATTERNS = {
-    "attention": Pattern(attention, [*[(2, N, N)] * 3, (N, N)], _ATTENTION, finite=(0, 1)),
+    "attention": Pattern(attention, [*[(2, N, N)] * 3, (N, N)], _ATTENTION),
     "shared heads": Pattern(shared_heads, [(1, 4, N, N), *[(1, 2, N, N)] * 2], _ATTENTION),
     "rms norm": Pattern(rms_norm, [(N, N), (N,)], "rms_norm"),
     "gated": Pattern(gated, [(N, N)] * 2, "gated"),

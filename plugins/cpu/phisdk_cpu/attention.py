@@ -23,7 +23,8 @@ def attention(ctx: KernelContext) -> Launch:
     wide, is_causal, scale = ctx.dtype.compute, ctx.attrs["is_causal"], ctx.attrs["scale"]
     scale = np.array(query.shape[-1] ** -0.5 if scale is None else scale, wide.numpy)
     zero, one, hidden = (np.array(number, wide.numpy) for number in (0, 1, -np.inf))
-    lowest = np.array(np.finfo(wide.numpy).min)
+    as_written = ctx.attrs["as_written"]
+    lowest = hidden if as_written else np.array(np.finfo(wide.numpy).min)
     fit_keys, fit_values = as_matrices(key, wide), as_matrices(value, wide)
 
     # The query heads that share a key head get a dimension of their own, along which keys repeat.
@@ -46,7 +47,9 @@ def attention(ctx: KernelContext) -> Launch:
             k, v = k[..., :seen, :], v[..., :seen, :]
             mask = mask if mask is None else mask[..., :seen]
         scores = np.matmul(np.multiply(q, scale, order="C"), k.mT)
-        if mask is not None:
+        if mask is not None and mask.dtype == np.bool:
+            np.copyto(scores, hidden, where=~mask)
+        elif mask is not None:
             np.add(scores, mask, scores)
         if is_causal:
             edge = scores[..., first:]
@@ -62,8 +65,10 @@ def attention(ctx: KernelContext) -> Launch:
             out, q = out.reshape(*rows, -1), q.reshape(*rows, -1)
             k, v = k[..., None, :, :], v[..., None, :, :]
         if mask is not None:
-            is_bool = given_mask.dtype is DataType.bool
-            mask = np.where(mask, zero, hidden) if is_bool else mask.astype(wide.numpy, copy=False)
+            if given_mask.dtype is not DataType.bool:
+                mask = mask.astype(wide.numpy, copy=False)
+            elif not as_written:
+                mask = np.where(mask, zero, hidden)
             mask = mask.reshape(mask_shape)
         if block == rows:
             return attend(out, q, k, v, mask, 0)

@@ -146,6 +146,8 @@ class Backend:
         def register(function: _F) -> _F:
             claimed = None if ops is None else frozenset(map(find_op, ops))
             self.region_compiler = RegionCompiler(claimed, function)
+            if self._runtimes:
+                forget_plans()
             return function
 
         return register

@@ -146,3 +146,11 @@ def test_a_backend_registered_anew_replaces_the_old_one_in_a_program(register):
         phisdk.unregister_backend("late")
         register(backend_that_gives(number))
         assert run(phisdk.tensor([0.0], "late")).tolist() == [number]
+
+
+def test_a_compiler_registered_after_compiling_is_offered_the_program(register):
+    backend, offered = register(toy("late")), []
+    run, x = graph.compile(ops.tanh), phisdk.tensor([0.0], "late")
+    run(x)
+    backend.compiler(ops=[ops.tanh])(lambda ctx, program: offered.append(len(program)))
+    assert (run(x).tolist(), offered) == ([0], [1])

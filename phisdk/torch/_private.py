@@ -6,6 +6,7 @@ import ctypes
 import importlib
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -185,6 +186,22 @@ def hidden_from_dynamo(function: _F) -> _F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def break_graphs_at(generator_type: type) -> None:
+    """Make Dynamo treat a subclass of `torch.Generator` as it treats that class.
+
+    It would take the subclass for an opaque object, which fails where a graph should break.
+    """
+    opaque_types = getattr(getattr(torch._library, "opaque_object", None), "_OPAQUE_TYPES", {})
+    opaque_types[generator_type] = None
+    for member in vars(generator_type).values():
+        if isinstance(member, FunctionType):
+            hidden_from_dynamo(member)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -9,13 +9,14 @@ import torch
 
 from phisdk.core.place import Place
 from phisdk.core.tensor import Tensor
+from phisdk.dispatch.tracing import placeholder
 from phisdk.ops.creation import copy
-from phisdk.torch import generators, host
+from phisdk.torch import _private, generators, host
 from phisdk.torch.aten import Decline
 from phisdk.torch.devices import TYPE, place_of
 from phisdk.torch.errors import mixed_devices
 from phisdk.torch.schemas import Argument, Signature
-from phisdk.torch.tensors import unwrap, wrap
+from phisdk.torch.tensors import meta_for, unwrap, wrap
 
 _LENGTHS = ("input_lengths", "target_lengths", "lengths", "batch_sizes")
 
@@ -71,6 +72,9 @@ def lower_arguments(
     place = call_place(form, args, kwargs)
 
     def operand(tensor: torch.Tensor) -> Tensor:
+        # To trace an op that has no meta kernel, PyTorch runs it on zeros like its fake inputs.
+        if form.base_name == "zeros_like" and _private.is_fake(tensor):
+            return placeholder(meta_for(place, tensor.dtype, tensor.shape, tensor.stride()))
         return copy(host.borrow(tensor), None, place) if tensor.is_cpu else unwrap(tensor)
 
     def lower(argument: Argument, value: Any) -> Any:

@@ -84,6 +84,7 @@ def _is_ours(device: Any = None, *rest: Any, **options: Any) -> bool:
 
 def install() -> None:
     builtin_types.specialize(torch.Generator, PhiGenerator, _is_ours)
+    _private.break_graphs_at(PhiGenerator)
 
 
 _PHI_GENERATORS: WeakValues[PhiGenerator] = WeakValues()

@@ -127,3 +127,22 @@ assert torch.equal(results[0], results[1]) and not torch.equal(results[1], resul
 assert not torch.equal(run(x), results[2])
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_compiled_function_may_use_a_generator_and_the_random_state(phi):
+    def function(x):
+        with torch.random.fork_rng(device_type="phi"):
+            torch.phi.manual_seed(3)
+            x = x + torch.rand(4, device=x.device)
+        inner = torch.Generator(x.device).manual_seed(5)
+        x = x + torch.rand(4, generator=inner, device=x.device)
+        return x * torch.rand(4, generator=outer.manual_seed(4), device=x.device)
+
+    outer, x = torch.Generator(phi("sim")), torch.ones(4, device=phi("sim"))
+    run = compiled(function)
+    assert_close([run(x), run(x)], [function(x).cpu()] * 2)
+
+
+def test_an_op_without_a_meta_kernel_can_be_traced(device):
+    (x,) = randn((3, 3))
+    assert_close(compiled(lambda x: torch.geqrf(x * 2))(x.to(device)), torch.geqrf(x * 2))

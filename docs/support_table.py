@@ -1,4 +1,4 @@
-"""Writes support.md from the op declarations. Needs triton and the OpenCL plugin."""
+"""Writes support.md from the op declarations. Needs triton and a C compiler."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from phisdk.dispatch.kernel import kernel_parameters
 from phisdk.dispatch.op import OPS, Op
 
 PAGE = Path(__file__).with_name("support.md")
-BACKENDS = {"cpu, sim": "sim", "gpu": "gpu_interp", "opencl": "opencl", "sim_xpu": "sim_xpu"}
+BACKENDS = {"cpu, sim": "sim", "gpu": "gpu_interp", "cc, opencl": "cc", "sim_xpu": "sim_xpu"}
 INTRODUCTION = """\
 # Support table
 

@@ -1,9 +1,10 @@
 """Everything that a plugin needs. A plugin imports no other module of phisdk."""
 
 from phisdk import ops
-from phisdk.codegen.c.dialect import CDialect, CSyntax, CTarget
+from phisdk.codegen.cache import cached_binary
 from phisdk.codegen.loops import Fault, Loops, Lowered, Number, Operand, Store
-from phisdk.codegen.lowering import LOWERED_OPS, lower, lower_matmul
+from phisdk.codegen.lowering import LOWERED_OPS, lower
+from phisdk.codegen.render.c_syntax import CSyntax
 from phisdk.core import errors, shapes
 from phisdk.core.device import ArrayDevice, Bytes, Device, HostDevice, MemoryStats, host_view
 from phisdk.core.dtype import (
@@ -24,6 +25,8 @@ from phisdk.core.locks import fork_safe_lock
 from phisdk.core.meta import TensorMeta
 from phisdk.core.place import Place
 from phisdk.core.tensor import Tensor
+from phisdk.dialects.c import CDialect, CTarget
+from phisdk.dialects.triton import TritonDialect, TritonTarget
 from phisdk.dispatch.backend import Backend
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import hookimpl
@@ -76,7 +79,10 @@ __all__ = [
     "Store",
     "Tensor",
     "TensorMeta",
+    "TritonDialect",
+    "TritonTarget",
     "Value",
+    "cached_binary",
     "default_launch",
     "errors",
     "fork_safe_lock",
@@ -85,7 +91,6 @@ __all__ = [
     "host_view",
     "kernel_of",
     "lower",
-    "lower_matmul",
     "ops",
     "plan_workspace",
     "scalar",

@@ -41,13 +41,13 @@ def register():
         phisdk.unregister_backend(name)
 
 
-@pytest.fixture(params=["cpu", "sim", "sim_xpu", "gpu_interp", "opencl"])
+@pytest.fixture(params=["cpu", "sim", "sim_xpu", "gpu_interp", "cc", "opencl"])
 def any_place(request):
     """Each plugin's first device in turn, with fallback allowed."""
     try:
         phisdk.get_device(request.param)
     except phisdk.errors.UnavailableError as error:
-        if request.param not in ("gpu_interp", "opencl"):
+        if request.param not in ("gpu_interp", "cc", "opencl"):
             raise
         pytest.skip(str(error))
     with phisdk.config(fallback="allow"):

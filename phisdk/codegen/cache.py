@@ -7,12 +7,29 @@ import hashlib
 import os
 import stat
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
+_T = TypeVar("_T")
+
 LIMIT = 256 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cached_binary(key: str, build: Callable[[], bytes], load: Callable[[bytes], _T]) -> _T:
+    """`load(build())`, where what `build` returns is kept on disk under `key`."""
+    disk = DiskCache()
+    if (binary := disk.get(key)) is not None:
+        # A driver refuses a binary that it has outgrown.
+        with contextlib.suppress(Exception):
+            return load(binary)
+    binary = build()
+    loaded = load(binary)
+    disk.put(key, binary)
+    return loaded
 
 
 class DiskCache:
@@ -43,7 +60,9 @@ class DiskCache:
             except BaseException:
                 os.unlink(unfinished)
                 raise
-            self._evict()
+            # Listing the folder costs more than a small kernel, so one entry in 16 pays for it.
+            if len(payload) * 256 > self.limit or path.name.startswith("0"):
+                self._evict()
 
     def _path(self, key: str) -> Path:
         """Entries are executed, so the folder counts only if nobody else can write to it."""

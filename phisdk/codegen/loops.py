@@ -1,4 +1,4 @@
-"""What a generated kernel does, apart from the language that it is printed in."""
+"""What a generated kernel computes, before a schedule says how."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from phisdk.ops.scalar import REDUCTIONS, Expr, walk
 
 Step = int | str
 """A stride in elements: 0, 1, or the name of a run-time integer."""
-_COSTLY = frozenset(["exp", "expm1", "log", "log1p", "pow", "sin", "cos", "tanh", "erf"])
+SCANS = {"cumsum": "sum", "cumprod": "prod"}
+"""Each scan, and the reduction whose running value it is."""
 
 
 class Operand(NamedTuple):
@@ -29,6 +30,10 @@ class Operand(NamedTuple):
     def varies(self) -> bool:
         """Whether it differs along a row."""
         return any(self.inner)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.outer + self.inner
 
 
 class Number(NamedTuple):
@@ -72,13 +77,11 @@ class Loops:
     | `kind` | Meaning |
     |---|---|
     | `input` | this position's element of the operand `value` |
-    | `fetch` | its element `args[0]` places further on, which is always in bounds |
+    | `fetch` | its element `args[0]` places further on; 0 where an `args[1]` is false |
     | `index` | the counter `value` |
     | `size` | the run-time integer `value` |
     | `number` | the `Number` called `value` |
-    | `cumsum`, `cumprod`, `argsort` | of `args[0]` along the one inner dimension |
-
-    An `argsort` node's `value` says whether it descends.
+    | `cumsum`, `cumprod` | of `args[0]` along the one inner dimension |
     """
 
     outer: tuple[str, ...]
@@ -108,7 +111,11 @@ class Loops:
         found: set[Expr] = set()
         for node in self.nodes:
             moves = node.kind in ("input", "index", "fetch") and self.by_name[node.value].varies
-            if moves or (node.kind not in REDUCTIONS and not found.isdisjoint(node.args)):
+            if (
+                moves
+                or node.kind in SCANS
+                or (node.kind not in REDUCTIONS and not found.isdisjoint(node.args))
+            ):
                 found.add(node)
         return frozenset(found)
 
@@ -125,26 +132,18 @@ class Loops:
         return [stages[level] for level in sorted(stages)]
 
     @cached_property
-    def worth_keeping(self) -> list[list[Expr]]:
-        """For each pass, the costly values along the row that a later pass would compute again."""
-        passes = [[node.args[0] for node in stage] for stage in self.stages]
-        passes.append([root for store in self.stores for root in store.roots])
-        seen: set[Expr] = set()
-        costly: set[Expr] = set()
-        found = []
-        for position, roots in enumerate(passes[:-1]):
-            fresh = [node for node in walk(roots) if node in self.varying and node not in seen]
-            seen.update(fresh)
-            costly.clear()
-            for node in fresh:
-                if node.kind in _COSTLY or not costly.isdisjoint(node.args):
-                    costly.add(node)
-            later = {root for roots in passes[position + 1 :] for root in roots}
-            for node in reversed(self.nodes):
-                if node in later and node not in seen and node.kind not in REDUCTIONS:
-                    later.update(node.args)
-            found.append([node for node in fresh if node in costly and node in later])
-        return found
+    def scans(self) -> list[Expr]:
+        return [node for node in self.nodes if node.kind in SCANS]
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """Of all dimensions. Schedules name a dimension by its position here."""
+        return self.outer + self.inner
+
+    def dims_of(self, root: Expr) -> set[int]:
+        """The dimensions along which a value without reductions changes."""
+        reads = (x for x in walk([root]) if x.kind in ("input", "index", "fetch"))
+        return {dim for x in reads for dim, step in enumerate(self.by_name[x.value].steps) if step}
 
 
 @dataclass(frozen=True)
@@ -162,3 +161,7 @@ class Lowered:
     def length(self) -> int:
         """Elements in a row; 1 for pointwise work."""
         return math.prod(self.values[name] for name in self.loops.inner)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.values[name] for name in self.loops.sizes]

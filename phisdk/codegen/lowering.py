@@ -1,4 +1,4 @@
-"""From one call to `Loops`: the lowering that every printer shares."""
+"""From one call to its `Loops`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from phisdk.codegen.formulas import INDEXED_OPS, formula_of, read_strides
 from phisdk.codegen.loops import Fault, Loops, Lowered, Number, Operand, Step, Store
 from phisdk.codegen.safety import make_safe
 from phisdk.core.dtype import DataType
 from phisdk.core.errors import OutOfRangeError, PhiError
-from phisdk.core.meta import TensorMeta
-from phisdk.core.shapes import Shape, broadcast_strides, collapse, contiguous_strides, memory_order
+from phisdk.core.shapes import Shape, collapse, contiguous_strides, memory_order
 from phisdk.dispatch.context import KernelContext
+from phisdk.ir.tiles import TRUE
 from phisdk.ops import scalar as s
 from phisdk.ops.scalar import Expr
 
@@ -27,7 +28,7 @@ def lower(ctx: KernelContext, supported: Supported = lambda node: True) -> Lower
 
     Intrinsics that are not `supported` are spelled out in simpler ones.
     """
-    return LOWERED_OPS.get(ctx.op.name, _formula)(ctx, supported)
+    return _WITHOUT_FORMULA.get(ctx.op.name, _formula)(ctx, supported)
 
 
 class _Builder:
@@ -50,9 +51,7 @@ class _Builder:
     def load(self, slot: int, strides: Shape) -> Expr:
         return Expr("input", self.metas[slot].dtype, (), self.operand(slot, strides))
 
-    def counter(self, dims: Shape) -> Expr:
-        steps = dict(zip(dims, contiguous_strides(tuple(self.shape[d] for d in dims)), strict=True))
-        strides = tuple(steps.get(dim, 0) for dim in range(len(self.shape)))
+    def counter(self, strides: Shape) -> Expr:
         return Expr("index", DataType.int64, (), self.operand(-1, strides))
 
     def number(self, slot: int, dtype: DataType) -> Expr:
@@ -70,13 +69,6 @@ class _Builder:
     def fault(self, condition: Expr, error: type[PhiError], message: str) -> None:
         code = self.ctx.runtime.late_errors.code(error, f"{self.ctx.op}: {message}")
         self.faults.append(Fault(condition, self.integer(code)))
-
-    def checked_offset(self, index: Expr, size: int, stride: int) -> tuple[Expr, Expr]:
-        """How far `index` leads along a dimension, and whether it stays inside."""
-        index = index.to(DataType.int64)
-        inside = (index >= 0) & (index < self.size(size))
-        self.fault(~inside, OutOfRangeError, "an index is out of bounds")
-        return s.where(inside, index, 0) * self.size(stride), inside
 
     def assign(self, targets: list[str], values: Iterable[Expr], supported: Supported) -> None:
         """Store a value in each output."""
@@ -108,7 +100,7 @@ class _Builder:
             tuple(self.values),
             tuple(Store(operands[name], *rest) for name, *rest in self.stores),
             tuple(self.faults),
-            max(math.prod(self.shape), *spans, *self.values.values()) >= NARROW_LIMIT,
+            max(math.prod(self.shape), *spans, *map(abs, self.values.values())) >= NARROW_LIMIT,
         )
         return Lowered(loops, self.values)
 
@@ -123,64 +115,50 @@ class _Builder:
         if not sizes:
             sizes, merged = (1,), [(idle,)] * len(strides)
         names = tuple(map(self.integer, sizes))
-        return names, [tuple(n if n < 2 else self.integer(n) for n in steps) for steps in merged]
+        return names, [tuple(n if n in (0, 1) else self.integer(n) for n in x) for x in merged]
 
 
 def _formula(ctx: KernelContext, supported: Supported) -> Lowered:
-    formula, first_input = ctx.formula, len(ctx.outputs)
+    formula, first_input = formula_of(ctx), len(ctx.outputs)
+    assert formula
+    shape = formula.shape
     reduces = formula.axes or any(node.kind in s.REDUCTIONS for node in s.walk(formula.outputs))
-    builder = _Builder(ctx, formula.shape, formula.axes if reduces else None)
+    builder = _Builder(ctx, shape, formula.axes if reduces else None)
     targets = [builder.operand(i, formula.output_strides(m)) for i, m in enumerate(ctx.outputs)]
+
+    def bind_fetch(node: Expr) -> Expr:
+        """The strides go to the operand, where they count in ordering and merging dimensions."""
+        if node.kind != "fetch":
+            return node
+        (strides, start), shift, mask = node.args[0].value, *node.args[1:]
+        masks = () if mask is TRUE else (mask,)
+        operand = builder.operand(first_input + node.value, strides)
+        return Expr("fetch", node.dtype, (shift + builder.size(start), *masks), operand)
 
     def bind(node: Expr) -> Expr:
         match node.kind:
             case "input":
-                strides = formula.input_strides(ctx.inputs[node.value])
+                strides = read_strides(formula, node.value, ctx.inputs[node.value])
                 return builder.load(first_input + node.value, strides)
             case "number":
                 return builder.number(first_input + node.value, node.dtype)
             case "index":
-                return builder.counter(node.value)
-            case "size":
-                return builder.size(math.prod(formula.shape[dim] for dim in node.value))
+                sizes = tuple(shape[dim] for dim in node.value)
+                steps = dict(zip(node.value, contiguous_strides(sizes), strict=True))
+                return builder.counter(tuple(steps.get(dim, 0) for dim in range(len(shape))))
+            case "size" if isinstance(node.value, tuple):
+                return builder.size(math.prod(shape[dim] for dim in node.value))
+            case "position":
+                strides, start = node.value
+                return (
+                    builder.counter(strides) + builder.size(start)
+                    if any(strides)
+                    else builder.size(start)
+                )
         return node
 
-    builder.assign(targets, s.rewrite(formula.outputs, bind), supported)
+    builder.assign(targets, s.rewrite(s.rewrite(formula.outputs, bind_fetch), bind), supported)
     return builder.finish()
-
-
-def _fetch(
-    ctx: KernelContext, source: int, dim: int, strides: Shape, index: int, index_strides: Shape
-) -> Lowered:
-    """Input `index` picks along `dim` of input `source`. Strides are over the output's shape."""
-    (out,), x = ctx.outputs, ctx.inputs[source]
-    builder = _Builder(ctx, out.shape, None)
-    target = builder.operand(0, out.strides)
-    size, stride = (x.shape[dim], x.strides[dim]) if x.ndim else (1, 0)
-    offset, _ = builder.checked_offset(builder.load(1 + index, index_strides), size, stride)
-    value = Expr("fetch", x.dtype, (offset,), builder.operand(1 + source, strides))
-    builder.stores.append((target, value))
-    return builder.finish()
-
-
-def _without(strides: Shape, dim: int) -> Shape:
-    return tuple(0 if d == dim else stride for d, stride in enumerate(strides))
-
-
-def _gather(ctx: KernelContext, _: Supported) -> Lowered:
-    (x, index), dim = ctx.inputs, ctx.attrs["dim"]
-    return _fetch(ctx, 0, dim, _without(x.strides, dim), 1, index.strides)
-
-
-def _index_select(ctx: KernelContext, _: Supported) -> Lowered:
-    (x, index), dim = ctx.inputs, ctx.attrs["dim"]
-    spread = tuple(sum(index.strides) if d == dim else 0 for d in range(x.ndim))
-    return _fetch(ctx, 0, dim, _without(x.strides, dim), 1, spread)
-
-
-def _embedding(ctx: KernelContext, _: Supported) -> Lowered:
-    index, weight = ctx.inputs
-    return _fetch(ctx, 1, 0, (0,) * index.ndim + weight.strides[1:], 0, (*index.strides, 0))
 
 
 def _scatter(ctx: KernelContext, _: Supported) -> Lowered:
@@ -188,47 +166,28 @@ def _scatter(ctx: KernelContext, _: Supported) -> Lowered:
     (x, index, source), dim, accumulate = ctx.inputs, ctx.attrs["dim"], ctx.attrs["accumulate"]
     builder = _Builder(ctx, index.shape, (dim,) if accumulate else None)
     value = builder.load(2, source.strides)
-    position = builder.load(1, index.strides)
-    offset, inside = builder.checked_offset(position, x.shape[dim], x.strides[dim])
-    target = builder.operand(0, _without(x.strides, dim))
+    position = builder.load(1, index.strides).to(DataType.int64)
+    inside = (position >= 0) & (position < builder.size(x.shape[dim]))
+    builder.fault(~inside, OutOfRangeError, "an index is out of bounds")
+    offset = s.where(inside, position, 0) * builder.size(x.strides[dim])
+    target = builder.operand(0, tuple(0 if d == dim else n for d, n in enumerate(x.strides)))
     builder.stores.append((target, value, offset, inside, accumulate))
     return builder.finish()
 
 
-def _along_rows(ctx: KernelContext, _: Supported) -> Lowered:
+def _scan(ctx: KernelContext, _: Supported) -> Lowered:
     (out,), (x,) = ctx.outputs, ctx.inputs
     builder = _Builder(ctx, x.shape, (ctx.attrs["dim"],) if x.ndim else ())
     target = builder.operand(0, out.strides)
     items = builder.load(1, x.strides).to(ctx.dtype).to(ctx.dtype.compute)
-    value = Expr(ctx.op.name, out.dtype.compute, (items,), ctx.attrs.get("descending"))
-    builder.stores.append((target, value.to(out.dtype)))
+    builder.stores.append((target, Expr(ctx.op.name, items.dtype, (items,)).to(out.dtype)))
     return builder.finish()
 
 
-def lower_matmul(ctx: KernelContext, supported: Supported = lambda node: True) -> Lowered:
-    """A `matmul` or `fused_matmul` as one sum for each result, which suits thin products."""
-    (out,), (a, b, bias, *operands) = ctx.outputs, ctx.inputs
-    builder = _Builder(ctx, (*out.shape, a.shape[-1]), (out.ndim,))
-    target = builder.operand(0, (*out.strides, 0))
-    left = builder.load(1, (*a.strides[:-1], 0, a.strides[-1]))
-    right = builder.load(2, (*b.strides[:-2], 0, b.strides[-1], b.strides[-2]))
-
-    def beside(slot: int, meta: TensorMeta) -> Expr:
-        return builder.load(slot, (*broadcast_strides(meta.shape, meta.strides, out.shape), 0))
-
-    value = s.sum(left * right) + beside(3, bias) if bias else s.sum(left * right)
-    if body := ctx.attrs.get("body"):
-        value = body(value, *(beside(slot, meta) for slot, meta in enumerate(operands, 4)))
-    builder.assign([target], [value], supported)
-    return builder.finish()
+_WITHOUT_FORMULA = {"scatter_": _scatter, "cumsum": _scan, "cumprod": _scan}
+LOWERED_OPS = (*INDEXED_OPS, *_WITHOUT_FORMULA)
+"""The ops that have no `ctx.formula`, and that `lower` takes all the same."""
 
 
-LOWERED_OPS: dict[str, Callable[[KernelContext, Supported], Lowered]] = {
-    "gather": _gather,
-    "index_select": _index_select,
-    "embedding": _embedding,
-    "scatter_": _scatter,
-    "cumsum": _along_rows,
-    "cumprod": _along_rows,
-    "argsort": _along_rows,
-}
+def can_lower(ctx: KernelContext) -> bool:
+    return ctx.op.name in _WITHOUT_FORMULA or formula_of(ctx) is not None

@@ -31,9 +31,9 @@ def make_safe(
             return s.trunc(node.args[0] / node.args[1])
         if node.kind in ("trunc_divide", "fmod") and node.dtype.is_integer:
             failures[node.args[1].eq(0)] = DivisionByZeroError, "integer division by zero"
-            return _divided(node, *node.args)
+            return divided(node)
         if node.kind in ("bitwise_left_shift", "bitwise_right_shift"):
-            return _shifted(node, *node.args)
+            return shifted(node)
         return node
 
     def is_kept(node: Expr) -> bool:
@@ -44,16 +44,18 @@ def make_safe(
     return s.expand(safe, is_kept), dict(zip(conditions, failures.values(), strict=True))
 
 
-def _divided(node: Expr, x: Expr, y: Expr) -> Expr:
+def divided(node: Expr) -> Expr:
     """Processors trap on a zero divisor, and on the lowest integer over -1."""
+    x, y = node.args
     if node.dtype is DataType.uint8:
         return node.with_args((x, s.where(y.eq(0), 1, y)))
     plain = node.with_args((x, s.where(y.eq(0) | y.eq(-1), 1, y)))
     return plain if node.kind == "fmod" else s.where(y.eq(-1), -x, plain)
 
 
-def _shifted(node: Expr, x: Expr, by: Expr) -> Expr:
+def shifted(node: Expr) -> Expr:
     """Shifting by the width or more, or by a negative count, shifts every bit out."""
+    x, by = node.args
     inside = (by >= 0) & (by < 8 * node.dtype.itemsize)
     emptied = -(x < 0).to(x.dtype) if node.kind == "bitwise_right_shift" else 0
     return s.where(inside, node.with_args((x, s.where(inside, by, 0))), emptied)

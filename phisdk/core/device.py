@@ -83,6 +83,21 @@ class Device(ABC):
         """Copy to a device whose own `copy` declined. Return False to go through the host."""
         return False
 
+    def borrow(self, host: Bytes) -> Any:
+        """A handle to the host's own memory, on a device whose kernels can work on it in place.
+
+        The handle must keep `host` alive, and kernels must have finished when they return.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot use the host's memory")
+
+    def lend(self, handle: Any) -> Bytes:
+        """The memory behind any handle, on a device that has `borrow`."""
+        raise NotImplementedError(f"{type(self).__name__} cannot lend its memory to the host")
+
+    @classmethod
+    def shares_host_memory(cls) -> bool:
+        return cls.borrow is not Device.borrow
+
     def recycle(self, handle: Any) -> None:  # noqa: B027
         """Called when cached memory is handed out again; a place to poison it."""
 

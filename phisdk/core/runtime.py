@@ -212,6 +212,10 @@ _OPEN: WeakSet[Runtime] = WeakSet()
 HOST = Runtime(CPU, HostDevice(0))
 
 
+def open_runtimes() -> list[Runtime]:
+    return [runtime for runtime in list(_OPEN) if not runtime.lost]
+
+
 @atexit.register
 def _finish_queued_work() -> None:
     """A driver still reading host memory while the interpreter frees it would crash."""

@@ -138,3 +138,16 @@ def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | Non
         result.append(step)
         left, step = left // size, step * size
     return tuple(reversed(result))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def ceil_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def floor_power_of_two(n: int) -> int:
+    """At least 1."""
+    return 1 << max(n.bit_length() - 1, 0)

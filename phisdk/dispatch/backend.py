@@ -66,6 +66,8 @@ class Backend:
         self.tolerances = dict(tolerances or {})
         self.expected_failures = dict(expected_failures or {})
         self.distribution = ""
+        self.kernel_compiler: Any = None
+        """What a dialect left here to compile Triton kernels with."""
         self.region_compiler: RegionCompiler | None = None
         self.make_collectives: Callable[..., Any] | None = None
         self._load, self._generating = load, False

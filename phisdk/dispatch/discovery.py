@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -136,3 +137,14 @@ def get_backend(name: str | Place) -> Backend:
 def get_runtime(place: str | Place) -> Runtime:
     place = Place(place)
     return get_backend(place).runtime(place.index)
+
+
+def host_runtime() -> Runtime | None:
+    """A device that compiles kernels and runs them on the host's own memory, if there is one."""
+    for backend in backends().values():
+        if isinstance(backend, Backend) and backend.device.shares_host_memory():
+            with contextlib.suppress(UnavailableError):
+                runtime = backend.runtime(0)
+                if backend.kernel_compiler:
+                    return runtime
+    return None

@@ -56,7 +56,9 @@ def with_epilogue(product: Node, group: Group, stored: Buffer | None) -> Node | 
         return None
     (result,), operands = combined(moved.members, shape, [moved.stores[stored]])
     tensors = [x for x in operands if type(x) is Access and x != tile]
-    if any(type(x) is Drawn for x in operands) or any(x.kind == "index" for x in s.walk([result])):
+    if any(type(x) is Drawn for x in operands) or any(
+        x.kind in ("index", "position") for x in s.walk([result])
+    ):
         return None
 
     def renumber(node: Expr) -> Expr:

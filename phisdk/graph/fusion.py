@@ -20,7 +20,8 @@ from phisdk.graph.groups import Group, merged
 from phisdk.graph.kernels import direct_kernel
 from phisdk.graph.members import Access, Form, combined, form_of, member_of
 from phisdk.graph.program import Buffer, Node, Program, allocation
-from phisdk.ops.scalar import Formula
+from phisdk.graph.redundancy import asserts
+from phisdk.ops.scalar import Formula, walk
 
 
 def fuse(program: Program, mode: Mode) -> Program:
@@ -45,6 +46,7 @@ class _Fuser:
         self.kept = program.returned() | self.updated
         known = {node.ctx: node for node in self.nodes}
         self.forms = {ctx: self.form(node) for ctx, node in known.items()}
+        self.asserting = {x.buffer for node in self.nodes if asserts(node) for x in node.outputs}
         self.readers: Counter[Buffer | None] = Counter()
         self.fusable: Counter[Buffer | None] = Counter()
         """The readers yet to come that could join a group."""
@@ -61,7 +63,8 @@ class _Fuser:
     def form(self, node: Node) -> Form | None:
         choice = select(node.ctx, self.mode)
         runs_here = choice.kernel or (choice.route == "decomposition" and fuses_whole(node))
-        return form_of(node.ctx) if runs_here and _generates(node) else None
+        is_generated = bool(choice.kernel and choice.kernel.generated)
+        return form_of(node.ctx, is_generated) if runs_here and _generates(node) else None
 
     def run(self) -> list[Node]:
         for position, node in enumerate(self.nodes):
@@ -123,6 +126,12 @@ class _Fuser:
         self.forget(group)
         group.members.sort(key=attrgetter("position"))
         stored = [x for b, x in group.stores.items() if self.pending[b] or b in self.kept]
+        # An assertion runs only where its value is computed, so one that nothing reads is stored.
+        stored += [
+            x
+            for b, x in group.stores.items()
+            if b in self.asserting and not self.readers[b] and x not in stored
+        ]
         if not stored or self.as_epilogue(group, stored):
             return
         nodes = [member.node for member in group.members]
@@ -136,7 +145,9 @@ class _Fuser:
         inputs = [x.value(shape, place) if x.__class__ is Access else x for x in operands]
         outputs = [store.value(shape, place) for store in stored]
         node = fused_node(Formula(shape, group.axes, exprs), inputs, outputs, bool(group.updates))
-        if not direct_kernel(node.ctx, self.mode):
+        kernel = direct_kernel(node.ctx, self.mode)
+        is_indexed = any(x.kind in ("fetch", "position") for x in walk(exprs))
+        if not kernel or (is_indexed and not kernel.generated):
             return []
         fresh = [x for x in outputs if x.buffer not in group.updates] if group.updates else []
         return [*map(allocation, fresh), _described(node, (x.node for x in group.members))]

@@ -17,7 +17,11 @@ MOST_MEMBERS = 48
 MOST_TENSORS = 20
 LONGEST_ROW = 1 << 15
 """A longer reduction has few rows to share out, so no other full-size result waits for it."""
-_CHEAP = frozenset(["add", "sub", "mul", "neg", "square", "copy", "full", "iota", "where"])
+_PROLOGUE_REPEATS = 64
+"""A product computes an operand once for each tile, so only a few tiles may need it."""
+_CHEAP = frozenset(
+    ["add", "sub", "mul", "neg", "square", "copy", "full", "iota", "where", "cat", "pad", "flip"]
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +46,10 @@ class Group:
         updates: set[Buffer | None] = {value.buffer for value in node.updates}
         return cls(node.ctx.place, form.shape, form.axes, [member], loads, stores, updates)
 
+    @property
+    def has_product(self) -> bool:
+        return any(member.form.is_product for member in self.members)
+
     def is_safe(self) -> bool:
         """Whether what it overwrites is read only at the same position, in the same pass."""
         return not self.updates or not (
@@ -61,9 +69,7 @@ class Group:
                 )
                 if found is None:
                     return None
-                new[access] = Access(
-                    access.buffer, access.dtype, found[0], access.offset + found[1]
-                )
+                new[access] = access._replace(strides=found[0], offset=access.offset + found[1])
         members = [
             member._replace(
                 loads=[new[x] if x.__class__ is Access else x for x in member.loads],
@@ -93,13 +99,22 @@ def merged(producer: Group, reader: Group, private: bool) -> Group | None:
     ):
         return None
     links = [load for load in reader.loads if load.buffer in producer.stores]
-    if not links:
+    if not links or any(load.span for load in links):
+        return None
+    if not _keeps_products_tiled(producer, reader, private):
         return None
     load = max(links, key=lambda x: (-x.strides.count(0), x.strides, x.offset))
     for first, second in _aligned(producer, reader, load, private):
         if first and second and (joined := _joined(first, second, private)):
             return joined
     return None
+
+
+def _keeps_products_tiled(producer: Group, reader: Group, private: bool) -> bool:
+    """A product takes in pointwise work on its operands and its result, and other products."""
+    if producer.has_product:
+        return reader.has_product or not reader.axes
+    return not reader.has_product or (private and not producer.axes)
 
 
 def _aligned(
@@ -121,12 +136,18 @@ def _aligned(
     if by_row:
         return
     one_to_one = whole and not broadcast
-    if one_to_one or (private and not producer.axes and _is_worth_repeating(producer, reader)):
+    covers_checks = whole or not any(member.form.checks for member in producer.members)
+    can_repeat = private and not producer.axes and covers_checks
+    if one_to_one or (can_repeat and _is_worth_repeating(producer, reader, load)):
         yield producer.moved(store, reader.shape, load), reader
 
 
-def _is_worth_repeating(producer: Group, reader: Group) -> bool:
+def _is_worth_repeating(producer: Group, reader: Group, load: Access) -> bool:
     size = math.prod(reader.shape)
+    if reader.has_product and any(load.strides[dim] for dim in reader.axes):
+        return size <= _PROLOGUE_REPEATS * math.prod(producer.shape)
+    if reader.has_product:  # It is computed once for each sum, not for each term.
+        size //= math.prod(reader.shape[dim] for dim in reader.axes)
     cheap = all(member.node.name in _CHEAP for member in producer.members)
     return cheap or size <= max(math.prod(producer.shape), 4096)
 
@@ -135,7 +156,8 @@ def _joined(producer: Group, reader: Group, private: bool) -> Group | None:
     axes, stores = producer.axes or reader.axes, producer.stores
     if reader.axes and reader.axes != axes:
         return None
-    if axes and math.prod(producer.shape[dim] for dim in axes) > LONGEST_ROW:
+    is_long = math.prod(producer.shape[dim] for dim in axes) > LONGEST_ROW
+    if is_long or producer.has_product:
         by_row = all(_repeated(reader.shape, x.strides) for x in reader.stores.values())
         if not by_row or not (private or producer.axes):
             return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from phisdk.codegen.formulas import Position, formula_of, read_strides
 from phisdk.core.dtype import DataType
 from phisdk.core.meta import TensorMeta
 from phisdk.core.place import Place
@@ -28,9 +29,13 @@ class Access(NamedTuple):
     strides: Shape
     """Zero along a dimension of size 1."""
     offset: int
+    span: int = 0
+    """If not zero, a `fetch` may read any of this many elements from `offset` on."""
 
     def value(self, shape: Shape, place: Place) -> Value:
         assert self.buffer
+        if self.span:
+            return Value(self.buffer, TensorMeta(place, self.dtype, (self.span,)), self.offset)
         return Value(self.buffer, _compact(place, self.dtype, shape, self.strides), self.offset)
 
 
@@ -49,9 +54,13 @@ class Form:
     axes: Shape
     outputs: tuple[Expr, ...]
     leaves: dict[Expr, Any]
-    """The strides of each input and index, the value of each size, and None for a number."""
+    """The strides of each input, index and position, the value of each size, and None for a
+    number or for the source of a `fetch`."""
     stores: list[Shape]
     computes: bool
+    checks: bool = False
+    """Whether it asserts something, and so must run at every one of its positions."""
+    is_product: bool = False
 
 
 class Member(NamedTuple):
@@ -74,10 +83,11 @@ def counting(shape: Shape, dims: Sequence[int]) -> Shape:
 
 
 @lru_cache(maxsize=8192)
-def form_of(ctx: KernelContext) -> Form | None:
-    if ctx.op.name == "cat":
-        return _halves(ctx)
-    formula: Formula | None = ctx.formula
+def form_of(ctx: KernelContext, is_generated: bool = False) -> Form | None:
+    """Only a generated kernel can fuse an op that reads at computed positions."""
+    if ctx.op.name == "cat" and (halves := _halves(ctx)):
+        return halves
+    formula: Formula | None = formula_of(ctx) if is_generated else ctx.formula
     if formula is None or 0 in formula.shape or ctx.mutated:
         return None
     shape, outputs = formula.shape, formula.outputs
@@ -85,23 +95,39 @@ def form_of(ctx: KernelContext) -> Form | None:
     if not axes and any(node.kind in s.REDUCTIONS for node in s.walk(outputs)):
         outputs = s.rewrite(outputs, lambda x: x.args[0] if x.kind in s.REDUCTIONS else x)
     outputs = tuple(x.to(meta.dtype) for x, meta in zip(outputs, ctx.outputs, strict=True))
+    outputs = s.rewrite(outputs, _with_source)
     leaves: dict[Expr, Any] = {}
     for node in s.walk(outputs):
         match node.kind:
             case "input":
-                leaves[node] = canonical(shape, formula.input_strides(ctx.inputs[node.value]))
+                strides = read_strides(formula, node.value, ctx.inputs[node.value])
+                leaves[node] = canonical(shape, strides)
+            case "position":
+                leaves[node] = canonical(shape, node.value.strides)
             case "index":
                 leaves[node] = counting(shape, node.value)
             case "size":
                 leaves[node] = math.prod(shape[dim] for dim in node.value)
-            case "number":
+            case "number" | "source":
                 leaves[node] = None
     stores = [canonical(shape, formula.output_strides(meta)) for meta in ctx.outputs]
-    return Form(shape, axes, outputs, leaves, stores, ctx.op.computes)
+    checks = any(node.kind == "checked" for node in s.walk(outputs))
+    is_product = bool(axes) and ctx.formula is None
+    return Form(shape, axes, outputs, leaves, stores, ctx.op.computes, checks, is_product)
+
+
+def _with_source(node: Expr) -> Expr:
+    """Makes the tensor that a `fetch` reads a leaf like the others, until its slot is known."""
+    if node.kind != "fetch":
+        return node
+    return Expr("fetch", node.dtype, (*node.args, Expr("source", node.dtype, (), node.value)))
 
 
 def _halves(ctx: KernelContext) -> Form | None:
-    """Two equal halves side by side, as a rotary embedding joins them, are a choice by position."""
+    """Two equal halves side by side, as a rotary embedding joins them, are a choice by position.
+
+    Unlike a `fetch`, that lets the ops that make the halves fuse too.
+    """
     (out,), dim = ctx.outputs, ctx.attrs["dim"]
     if len(ctx.inputs) != 2 or len({(x.shape, x.dtype) for x in ctx.inputs}) > 1:
         return None
@@ -124,8 +150,13 @@ def member_of(position: int, node: Node, form: Form) -> Member:
         if leaf.kind == "input":
             value = node.inputs[leaf.value]
             loads.append(Access(value.buffer, leaf.dtype, detail, value.offset))
-        elif leaf.kind == "index":
-            loads.append(Access(None, _INT64, detail, 0))
+        elif leaf.kind == "source":
+            value, still = node.inputs[leaf.value], (0,) * len(form.shape)
+            loads.append(Access(value.buffer, leaf.dtype, still, value.offset, value.meta.span))
+        elif leaf.kind in ("index", "position"):
+            loads.append(
+                Access(None, _INT64, detail, leaf.value.start if leaf.kind == "position" else 0)
+            )
         else:
             loads.append(node.inputs[leaf.value] if detail is None else detail)
     pairs = zip(node.outputs, form.stores, strict=True)
@@ -143,9 +174,11 @@ def combined(
     wiring = []
     for position, member in enumerate(members):
         sources: list[Any] = []
-        for load in member.loads:
+        for leaf, load in zip(member.form.leaves, member.loads, strict=True):
             is_access = load.__class__ is Access
-            if is_access and load.buffer is None:
+            if leaf.kind == "position":
+                sources.append(Position(load.strides, load.offset).node)
+            elif is_access and load.buffer is None:
                 sources.append(_counter(shape, load))
             elif is_access and load in latest:
                 sources.append(latest[load])
@@ -175,9 +208,8 @@ def _wired(wiring: tuple[tuple[Form, Any], ...], results: Any) -> tuple[Expr, ..
         unrounded: set[Expr] = set()
         for leaf, source in zip(form.leaves, sources, strict=True):
             if isinstance(source, int):
-                bound[leaf] = Expr(
-                    "input" if leaf.kind == "input" else "number", leaf.dtype, (), source
-                )
+                kind = leaf.kind if leaf.kind in ("input", "source") else "number"
+                bound[leaf] = Expr(kind, leaf.dtype, (), source)
             elif isinstance(source, Expr):
                 bound[leaf] = source
             else:
@@ -186,6 +218,9 @@ def _wired(wiring: tuple[tuple[Form, Any], ...], results: Any) -> tuple[Expr, ..
         for node, widens in _steps(form):
             if widens and node.args[0] in unrounded and bound[node.args[0]].kind == "cast":
                 bound[node] = bound[node.args[0]].args[0].to(node.dtype)
+            elif node.kind == "fetch":
+                *args, tensor = (bound[arg] for arg in node.args)
+                bound[node] = Expr("fetch", node.dtype, tuple(args), tensor.value)
             else:
                 bound[node] = (
                     node.with_args([bound[arg] for arg in node.args]) if node.args else node

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from phisdk.graph.program import Buffer, Node, Program, Value
+from phisdk.ops.scalar import walk
 
 
 def drop_common(program: Program) -> Program:
@@ -28,11 +29,17 @@ def drop_common(program: Program) -> Program:
     return program.with_nodes(nodes)
 
 
+def asserts(node: Node) -> bool:
+    """Whether its formula checks values, which it must do even if nothing reads its result."""
+    formula = node.ctx.formula
+    return bool(formula) and any(x.kind == "checked" for x in walk(formula.outputs))
+
+
 def drop_dead(program: Program) -> Program:
     needed = program.returned() | {value.buffer for value in program.inputs.values()}
     nodes = []
     for node in reversed(program.nodes):
-        if any(value.buffer in needed for value in (*node.outputs, *node.updates)):
+        if any(value.buffer in needed for value in (*node.outputs, *node.updates)) or asserts(node):
             nodes.append(node)
             needed.update([value.buffer for value in (*node.reads, *node.updates)])
     return program.with_nodes(reversed(nodes))

@@ -11,8 +11,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from typing import IO, Any, Self
 
 from phisdk.core.dtype import DataType
@@ -24,6 +28,9 @@ from phisdk.testing.results import Failure, Report, Result
 
 TIMEOUT = 120.0
 _LOG_LINES = 12
+_MOST_GROWTH = 600 << 20
+"""Some drivers never release a compiled kernel, so a worker that grows by more is replaced."""
+_MOST_JOBS = 8
 Names = str | Iterable[Any]
 
 
@@ -54,6 +61,8 @@ class Session:
         self.needless_expectations: list[str] = []
         self._setup = {"place": self.place, "checks": _check_names(checks), "timeout": timeout}
         self._worker: _Worker | None = None
+        self.compiles = False
+        """Whether the backend compiles its kernels. Known once the device has opened."""
 
     def names(self, ops: Names = (), dtypes: Names = ()) -> list[str]:
         """Picking `ops` or `dtypes` leaves out the runtime checks. `ops` may hold wildcards."""
@@ -78,7 +87,7 @@ class Session:
             result = Result(name, status, 1, {}, [failure], excuse, seconds)
         if excuse and not result.failures:
             self.needless_expectations.append(name)
-        if not answer.get("healthy"):
+        if not answer.get("healthy") or answer.get("grown_bytes", 0) > _MOST_GROWTH:
             self.close()
         return result
 
@@ -90,6 +99,7 @@ class Session:
                 reason = answer.get("error") or f"opening {self.place}: {worker.last_words()}"
                 self.close()
                 raise UnavailableError(reason)
+            self.compiles = answer["compiles"]
         return self._worker
 
     def close(self) -> None:
@@ -165,17 +175,53 @@ def conform(
     checks: Names = (),
     timeout: float = TIMEOUT,
     progress: Callable[[Result, int], None] | None = None,
+    jobs: int | None = None,
 ) -> Report:
     """Run the kit on an installed backend. `progress` gets each result, and how many there are.
 
-    A case that takes more than `timeout` seconds counts as a crash.
+    A case that takes more than `timeout` seconds counts as a crash. `jobs` processes share the
+    ops. By default that is one, or one for each core if the backend compiles its kernels.
     """
-    start = time.perf_counter()
-    with Session(place, checks, timeout) as session:
-        names, results = session.names(ops, dtypes), []
-        for name in names:
-            results.append(session.run(name))
-            if progress:
-                progress(results[-1], len(names))
+    if jobs is not None and jobs < 1:
+        raise InvalidArgumentError(f"the kit needs at least one job, not {jobs}")
+    start, results, lock = time.perf_counter(), {}, threading.Lock()
+
+    def work(session: Session, batches: deque[list[str]]) -> None:
+        with contextlib.suppress(IndexError):  # Another job took the last batch.
+            while True:
+                for name in batches.popleft():
+                    result = session.run(name)
+                    with lock:
+                        results[name] = result
+                        if progress:
+                            progress(result, len(names))
+
+    def help_out(session: Session) -> None:
+        try:
+            session.names(ops, dtypes)
+        except UnavailableError:
+            return  # The device admits one process at a time.
+        work(session, by_op)
+
+    with contextlib.ExitStack() as sessions:
+        first = sessions.enter_context(Session(place, checks, timeout))
+        names = first.names(ops, dtypes)
+        groups = {op: list(x) for op, x in groupby(names, lambda name: name.partition("/")[0])}
+        # The runtime's checks fill the device, so nothing runs beside them.
+        work(first, deque([groups.pop("runtime", [])]))
+        by_op = deque(groups.values())
+        jobs = jobs or (min(os.cpu_count() or 1, _MOST_JOBS) if first.compiles else 1)
+        count = min(jobs, len(by_op)) - 1
+        others = [sessions.enter_context(Session(place, checks, timeout)) for _ in range(count)]
+        with ThreadPoolExecutor(jobs) as pool:
+            helping = [pool.submit(help_out, session) for session in others]
+            try:
+                work(first, by_op)
+            finally:
+                by_op.clear()
+            for job in helping:
+                job.result()
+    needless = {name for session in (first, *others) for name in session.needless_expectations}
+    in_order = [results[name] for name in names]
     seconds = time.perf_counter() - start
-    return Report(session.place, results, seconds, session.needless_expectations)
+    return Report(first.place, in_order, seconds, [name for name in names if name in needless])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
+import resource
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from phisdk.core.errors import PhiError
 from phisdk.core.place import Place
 from phisdk.dispatch.config import config
-from phisdk.dispatch.discovery import get_runtime
+from phisdk.dispatch.discovery import get_backend, get_runtime
 from phisdk.testing import runtime_checks
 from phisdk.testing.guards import guarding
 from phisdk.testing.suite import Suite
@@ -28,6 +29,12 @@ def _is_healthy(place: Place) -> bool:
     except PhiError:
         return False
     return True
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def main() -> None:
@@ -50,7 +57,8 @@ def main() -> None:
     except PhiError as error:
         send(error=str(error))
         return
-    send(done=True)
+    send(done=True, compiles=get_backend(suite.place).kernel_compiler is not None)
+    opening_bytes = _peak_bytes()
     with guarding(get_runtime(suite.place)), config(fallback="allow", force_fallback=[]):
         faulthandler.cancel_dump_traceback_later()
         for request in map(json.loads, sys.stdin):
@@ -58,7 +66,12 @@ def main() -> None:
                 send(excuse=suite.excuse(*request["run"].split("/")))
                 result = suite.run(request["run"], announce)
                 healthy = not result.failures or _is_healthy(suite.place)
-                send(done=True, result=asdict(result), healthy=healthy)
+                send(
+                    done=True,
+                    result=asdict(result),
+                    healthy=healthy,
+                    grown_bytes=_peak_bytes() - opening_bytes,
+                )
             else:
                 send(done=True, names=suite.names(request["ops"], request["dtypes"]))
             faulthandler.cancel_dump_traceback_later()

@@ -1,6 +1,4 @@
-"""Generated kernels against PyTorch: in plain C, shaped for a GPU, and on OpenCL."""
-
-import shutil
+"""Generated kernels against PyTorch: in plain C, on cc, and on OpenCL with and without groups."""
 
 import pytest
 
@@ -9,8 +7,8 @@ torch = pytest.importorskip("torch")
 import phisdk
 from phisdk import errors, ops
 from phisdk.plugin import CTarget, scalar
+from support.compiling import COMPILING_PLACES, open_place, require_cc
 from support.interop import assert_matches, to_phisdk
-from support.opencl import require_opencl
 from support.plain_c import GPU_SHAPED, plain_c
 
 F = torch.nn.functional
@@ -18,16 +16,14 @@ NAN, INF = float("nan"), float("inf")
 TARGETS = {"plain_c": CTarget(threads=4), "gpu_shaped": GPU_SHAPED}
 
 
-@pytest.fixture(scope="module", params=[*TARGETS, "opencl"])
+@pytest.fixture(scope="module", params=[*TARGETS, *COMPILING_PLACES])
 def place(request):
-    if request.param == "opencl":
-        require_opencl()
-    elif shutil.which("cc"):
+    if request.param in TARGETS:
+        require_cc()
         phisdk.register_backend(plain_c(request.param, TARGETS[request.param]))
         request.addfinalizer(lambda: phisdk.unregister_backend(request.param))
-    else:
-        pytest.skip("there is no C compiler named cc")
-    return request.param
+        return request.param
+    return open_place(request.param)
 
 
 @pytest.fixture

@@ -93,8 +93,8 @@ def _ending(product, *operands):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_largest_epilogue_fits_every_tiling(kernels, machine, dtype):
     from phisdk.dispatch.infer import infer
-    from phisdk_gpu import products
-    from phisdk_gpu.generated.epilogue import epilogue_of
+    from phisdk.triton.library import products
+    from phisdk.triton.library.epilogue import epilogue_of
 
     machine, x = getattr(kernels, machine), ops.empty((4096, 4096), dtype)
     operands = [x] * products.MOST_OPERANDS

@@ -1,5 +1,6 @@
 """Triton kernels on torch tensors: `plan_*` binds a launch, and `functional` wraps them."""
 
+from ._triton.compiler import compile_kernel
 from .adamw import adamw_factors, adamw_table, plan_adamw
 from .attention import heads_fit, plan_attention, plan_attention_backward
 from .convolution import Window, plan_conv2d, plan_conv2d_weight_gradient
@@ -22,8 +23,10 @@ from .launch import (
     Varying,
     inspect_plan,
     jit_source,
+    load_source,
     machine_for,
     precompile,
+    processor,
     running_on,
     stand_in,
 )
@@ -50,9 +53,11 @@ __all__ = [
     "Window",
     "adamw_factors",
     "adamw_table",
+    "compile_kernel",
     "heads_fit",
     "inspect_plan",
     "jit_source",
+    "load_source",
     "machine_for",
     "plan_adamw",
     "plan_attention",
@@ -70,6 +75,7 @@ __all__ = [
     "plan_softmax",
     "plan_softmax_backward",
     "precompile",
+    "processor",
     "running_on",
     "stand_in",
     "tf32_allowed",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from phisdk.core.meta import TensorMeta
 from phisdk.core.shapes import Shape, broadcast_strides
-from phisdk.ops.scalar.expr import Expr
+from phisdk.ir.expr import Expr
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.meta import TensorMeta
 from phisdk.core.place import CPU, Place
 from phisdk.core.runtime import Runtime
+from phisdk.core.storage import Storage
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.discovery import get_runtime
 from phisdk.ops.creation import from_dlpack
@@ -26,13 +27,15 @@ class Memory:
     """`host` runs what is on plain CPU tensors."""
 
     def __init__(self, host: Place) -> None:
-        shared = getattr(get_runtime(host).device, "torch_device", None) == torch.device("cpu")
-        if host is not CPU and not shared:
+        device = get_runtime(host).device
+        holds_tensors = getattr(device, "torch_device", None) == torch.device("cpu")
+        if not (host is CPU or holds_tensors or device.shares_host_memory()):
             raise InvalidArgumentError(
                 f"{host} cannot use the memory of CPU tensors; "
                 f"move them to phisdk.torch.device({str(host)!r}) instead"
             )
         self.host = host
+        self._borrowing = get_runtime(host) if device.shares_host_memory() else None
         self._stores = cache(stores)
         self._at_address = lru_cache(maxsize=4096)(self._unowned)
 
@@ -61,6 +64,9 @@ class Memory:
     def borrow(self, tensor: Any) -> Tensor:
         if tensor.is_cpu and self.host is CPU:
             return host.borrow(tensor)
+        if tensor.is_cpu and self._borrowing:
+            borrowed = host.borrow(tensor)
+            return Tensor(borrowed.meta.at(self.host), _moved(borrowed.storage, self._borrowing))
         if tensor.is_cpu or tensor.is_cuda:
             return from_dlpack(tensor, self.place_of(tensor.device))
         return unwrap(tensor)
@@ -89,27 +95,36 @@ class Memory:
     def hand_over(self, tensor: Tensor, device: torch.device) -> torch.Tensor:
         if device.type == TYPE:
             return wrap(tensor)
-        if tensor.place is not CPU:
+        runtime = tensor.storage.runtime
+        if runtime.arrays and tensor.place is not CPU:
             return tensor.array
+        memory = tensor.handle if tensor.place is CPU else runtime.device.lend(tensor.handle)
         # PyTorch can resize only a storage that it allocated.
-        storage = getattr(tensor.handle.base, "storage", None)
+        storage = getattr(memory.base, "storage", None)
         if storage is None:
-            storage = torch.from_numpy(tensor.handle).untyped_storage().clone()
+            storage = torch.from_numpy(memory).untyped_storage().clone()
         made = torch.empty(0, dtype=TORCH_DTYPES[tensor.dtype], device="cpu")
         return made.set_(storage, tensor.offset, tensor.shape, tensor.strides)
 
 
 def allocate_result(meta: TensorMeta, runtime: Runtime) -> Tensor:
     """On the host, memory of PyTorch's own, which `hand_over` then need not copy."""
-    if meta.place is not CPU:
+    if not (meta.place is CPU or runtime.device.shares_host_memory()):
         return Tensor.allocate(meta, runtime)
     memory = torch.empty(meta.span * meta.dtype.itemsize, dtype=torch.uint8, device="cpu")
-    return Tensor(meta, host.borrow_memory(memory))
+    return Tensor(meta, _moved(host.borrow_memory(memory), runtime))
+
+
+def _moved(storage: Storage, runtime: Runtime) -> Storage:
+    """The host's memory, as that of a device that shares it."""
+    if runtime is storage.runtime:
+        return storage
+    return Storage(runtime, runtime.device.borrow(storage.handle), storage.nbytes, shared=True)
 
 
 def raise_late_errors(runtimes: Iterable[Runtime]) -> None:
     """Waits only after kernels that can fault: those that index, or divide integers."""
     for runtime in runtimes:
-        on_cuda = runtime.device.torch_device.type == "cuda"  # type: ignore[attr-defined]
+        on_cuda = getattr(runtime.device, "torch_device", torch.device("cpu")).type == "cuda"
         if runtime.late_errors.armed and not (on_cuda and torch.cuda.is_current_stream_capturing()):
             runtime.synchronize()

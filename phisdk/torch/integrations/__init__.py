@@ -11,13 +11,15 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from phisdk.torch.integrations import accelerate, kernels, transformers
+from phisdk.torch.integrations import accelerate, kernels, transformers, triton
 
 ADAPTERS: dict[str, Callable[[Any], None]] = {
     "accelerate.state": accelerate.adapt_state,
     "kernels": kernels.adapt_package,
     "transformers.trainer": transformers.adapt_trainer,
     "transformers.training_args": transformers.adapt_arguments,
+    "torch._dynamo.variables.builder": triton.adapt_dynamo,
+    "triton": triton.adapt_package,
 }
 """By the name of the module that each is given."""
 

@@ -22,9 +22,9 @@ from phisdk.plugin import (
     errors,
     fork_safe_lock,
 )
-from phisdk_gpu.binding import BOUND
+from phisdk.triton.library.products import convolution_may_use_tf32
+from phisdk.triton.native import BOUND
 from phisdk_gpu.capture import capture
-from phisdk_gpu.products import convolution_may_use_tf32
 from phisdk_kernels import precompile, tf32_allowed
 
 LEAST_LAUNCHES = 4

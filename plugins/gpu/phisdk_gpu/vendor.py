@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from phisdk.plugin import REALS, KernelContext, Launch
-from phisdk_gpu.attention import FORWARD, heads_suit_the_tiles
-from phisdk_gpu.products import (
+from phisdk.triton.library.attention import FORWARD, heads_suit_the_tiles
+from phisdk.triton.library.products import (
     CONV2D,
     MATMUL,
     convolution_may_use_tf32,
@@ -44,7 +44,12 @@ def convolution(ctx: KernelContext) -> Launch:
 def fused_attention_is_faster(ctx: KernelContext) -> bool:
     """torch's fused kernels take only this form; the rest would build every score in memory."""
     query, key, value, mask = ctx.inputs
-    if mask or not query.ndim == key.ndim == 4 or key.shape != value.shape:
+    if (
+        mask
+        or ctx.attrs["as_written"]
+        or not query.ndim == key.ndim == 4
+        or key.shape != value.shape
+    ):
         return False
     shares_heads = query.shape[1] != key.shape[1]
     return (
@@ -57,7 +62,8 @@ def fused_attention_is_faster(ctx: KernelContext) -> bool:
 
 
 def attention(ctx: KernelContext) -> Launch:
-    return lambda *tensors: vendor.attention(*tensors, **ctx.attrs)
+    options = {name: ctx.attrs[name] for name in ("is_causal", "scale", "enable_gqa")}
+    return lambda *tensors: vendor.attention(*tensors, **options)
 
 
 def has_a_rare_dtype(ctx: KernelContext) -> bool:

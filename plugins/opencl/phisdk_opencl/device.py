@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,7 +14,8 @@ import pyopencl as cl
 from phisdk.plugin import Bytes, CTarget, DataType, Device, errors, fork_safe_lock
 
 INSTALL = "install your vendor's driver, or `sudo apt-get install pocl-opencl-icd` for the CPU"
-GPU_GROUP = 64
+GPU_GROUP = 128
+TINY = "// Not worth optimizing."
 
 
 @cache
@@ -51,8 +53,14 @@ class OpenCL(Device):
         self.capacity = self.info.global_mem_size
         self.context = cl.Context([self.info])
         self.queue = cl.CommandQueue(self.context)
-        self.lanes = self.info.native_vector_width_float if is_processor(self.info) else 4
-        self.options = ["-w", f"-DPROCESSOR={is_processor(self.info):d}", f"-DLANES={self.lanes}"]
+        forced = os.environ.get("PHISDK_OPENCL_SCHEDULE", "").strip().lower()
+        if forced not in ("", "gpu"):
+            raise ValueError(f"PHISDK_OPENCL_SCHEDULE can only be 'gpu', not {forced!r}")
+        self.uses_groups = bool(forced) or not is_processor(self.info)
+        largest = 1 << self.info.max_work_group_size.bit_length() - 1
+        self.group = min(GPU_GROUP, largest) if self.uses_groups else 1
+        self.lanes = 4 if self.uses_groups else self.info.native_vector_width_float
+        self.options = ["-w", f"-DGROUP={self.group}", f"-DLANES={self.lanes}"]
         if self.info.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
@@ -103,32 +111,35 @@ class OpenCL(Device):
         self.queue.finish()
 
     def target(self) -> CTarget:
-        info, processor = self.info, is_processor(self.info)
+        info, groups = self.info, self.uses_groups
         names = [info.platform.version, info.name, info.driver_version, *self.options]
         return CTarget(
             toolchain=" ".join(names),
-            threads=info.max_compute_units * (1 if processor else 1024),
-            grain=16384 if processor else 1,
+            threads=info.max_compute_units * (1024 if groups else 1),
+            grain=1 if groups else 16384,
             vector_bytes=4 * self.lanes,
-            registers=(32 if self.lanes == 16 else 16) if processor else 8,
-            private_bytes=128 << 10 if processor else 192,
+            registers=32 if self.lanes == 16 else 16,
+            private_bytes=512 << 10,
             argument_bytes=info.max_parameter_size,
+            group_size=self.group,
+            shared_bytes=min(info.local_mem_size, 48 << 10),
+            atomic_bytes=8 if "cl_khr_int64_base_atomics" in info.extensions.split() else 4,
         )
 
     def compile(self, source: str) -> bytes:
-        program = cl.Program(self.context, source).build(self.options, cache_dir=False)
-        return bytes(program.binaries[0])
+        is_quick = source.startswith(TINY) and is_processor(self.info)
+        options = self.options + ["-cl-opt-disable"] * is_quick
+        return bytes(cl.Program(self.context, source).build(options, cache_dir=False).binaries[0])
 
     def load(self, binary: bytes) -> Callable[..., None]:
         program = cl.Program(self.context, [self.info], [binary]).build(self.options)
         kernel, queue, lock = cl.Kernel(program, "phi_kernel"), self.queue, fork_safe_lock()
-        kernel.set_scalar_arg_dtypes([np.int32, np.void, *[None] * (kernel.num_args - 2)])
-        largest = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.info)
-        group = 1 if is_processor(self.info) else min(GPU_GROUP, largest)
+        kernel.set_scalar_arg_dtypes([np.void, *[None] * (kernel.num_args - 1)])
+        group = self.group
 
         def run(items: int, arguments: bytes, *buffers: Any) -> None:
             # The kernel object holds the arguments until the launch is queued.
             with lock:
-                kernel(queue, (items + -items % group,), (group,), items, arguments, *buffers)
+                kernel(queue, (items * group,), (group,), arguments, *buffers)
 
         return run

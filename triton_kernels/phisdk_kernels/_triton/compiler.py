@@ -21,6 +21,7 @@ Target = tuple[str, int | str, int]  # backend, architecture, lanes in a warp
 Loaded = tuple[Callable[..., None], Any, Any]
 
 CACHED_KERNELS = 4096
+_PORTABLE_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "enable_fp_fusion", "debug")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,18 @@ class Signature:
     def __post_init__(self) -> None:
         spelling = tuple((path, _spell(value)) for path, value in self.constants)
         object.__setattr__(self, "spelling", spelling)
+
+    @classmethod
+    def of(cls, source: Any, metadata: Any) -> "Signature":
+        """From the source and the options that Triton's JIT gave to a backend."""
+        divisors = tuple((path, hints[0][1]) for path, hints in source.attrs.items() if hints)
+        options = tuple((name, getattr(metadata, name)) for name in _PORTABLE_OPTIONS)
+        types, constants = tuple(source.signature.values()), tuple(source.constants.items())
+        return cls(source.fn, types, divisors, options, constants)
+
+    def without_hints(self) -> "Signature":
+        """For a backend that makes no use of alignment."""
+        return dataclasses.replace(self, divisors=())
 
 
 def _spell(value: Any) -> Any:
@@ -117,6 +130,23 @@ def load_kernel(signature: Signature, target: Target, index: int) -> tuple[Loade
         compiled = _instance(signature, target, driver.active, index)
         run = compiled.run
     return (run, compiled.function, compiled.packed_metadata), compiled
+
+
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def _own_instance(signature: Signature, target: Target, index: int) -> Any:
+    return _compile.__wrapped__(signature, target)
+
+
+def load_publicly(signature: Signature, index: int) -> Loaded:
+    """The same on any backend, with nothing but `triton.compile` and `compiled[grid]`."""
+    target = driver.active.get_current_target()
+    with LOCK, patched(_REPAIRS):
+        compiled = _own_instance(signature, (target.backend, target.arch, target.warp_size), index)
+
+    def run(*arguments: Any) -> None:
+        compiled[arguments[:3]](*arguments[9:])
+
+    return run, None, None
 
 
 def active_driver() -> Any:

@@ -14,7 +14,7 @@ import triton.language as tl
 from ..softmax import finite_or_zero
 from .tiles import (
     fold,
-    inverse_or_zero,
+    inverse,
     load_rows,
     locate,
     score,
@@ -73,12 +73,12 @@ def attention_backward_queries(
             key = load_rows(k_head, columns, 1, PART, part)
         gradient = tl.dot(dscores.to(key.dtype), key, gradient, input_precision=PRECISION)
 
-    inverse = inverse_or_zero(total)
-    gradient *= (inverse * scale)[:, None]
+    share = inverse(total, 0.0)
+    gradient *= (share * scale)[:, None]
     store_rows(select(dq, shape, unit, queries, GROUP), rows, gradient, GROUP, part)
     index = _first_statistic(shape, unit, queries, GROUP) + rows
     tl.store(statistics[0] + index, finite_or_zero(peak), rows < row_count)
-    tl.store(statistics[1] + index, inverse, rows < row_count)
+    tl.store(statistics[1] + index, share, rows < row_count)
     tl.store(statistics[2] + index, delta, rows < row_count)
 
 
@@ -114,13 +114,13 @@ def attention_backward_keys(
         query = load_rows(q_head, rows, GROUP, WIDTH)
         upstream = load_rows(dout_head, rows, GROUP, WIDTH)
         shift = tl.load(statistics[0] + first + rows, rows < row_count, other=0.0)
-        inverse = tl.load(statistics[1] + first + rows, rows < row_count, other=0.0)
+        share = tl.load(statistics[1] + first + rows, rows < row_count, other=0.0)
         delta = tl.load(statistics[2] + first + rows, rows < row_count, other=0.0)
         scores = score(
             tl.dot(key, query.T, input_precision=PRECISION), prescale, mask_head,
             rows[None, :], columns[:, None], keys[1], CAUSAL, CAUSAL, GROUP,
         )  # fmt: skip
-        weights = tl.exp2((scores - shift[None, :]) * rate) * inverse[None, :]
+        weights = tl.exp2((scores - shift[None, :]) * rate) * share[None, :]
         dscores = weights * (tl.dot(value, upstream.T, input_precision=PRECISION) - delta[None, :])
         if PART < WIDTH:
             query = load_rows(q_head, rows, GROUP, PART, part)

@@ -6,7 +6,7 @@ import triton.language as tl
 from ..softmax import finite_or_zero
 from .tiles import (
     fold,
-    inverse_or_zero,
+    inverse,
     load_rows,
     locate,
     score,
@@ -21,9 +21,9 @@ from .tiles import (
 def attention_forward(
     out: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, mask: tl.tuple, partial: tl.tuple,
     shape: tl.tuple, ragged: tl.tuple, slots: tl.tensor, splits: tl.tensor,
-    keys_per_split: tl.tensor, prescale: tl.tensor, rate: tl.tensor, CAUSAL: tl.constexpr,
-    GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    keys_per_split: tl.tensor, prescale: tl.tensor, rate: tl.tensor, unseen: tl.tensor,
+    CAUSAL: tl.constexpr, GROUP: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """With several splits it fills `partial`, which is (sums, peaks, totals), instead of `out`."""
     part = tl.program_id(0) // slots
@@ -62,7 +62,7 @@ def attention_forward(
         low = high
 
     if partial is None:
-        result = summed * inverse_or_zero(total)[:, None]
+        result = summed * inverse(total, unseen)[:, None]
         store_rows(select(out, shape, unit, queries, GROUP), rows, result, GROUP)
     else:
         index, present = part * row_count + rows, rows < row_count
@@ -75,7 +75,7 @@ def attention_forward(
 @triton.jit
 def attention_merge_splits(
     out: tl.tuple, partial: tl.tuple, shape: tl.tuple, splits: tl.tensor, rate: tl.tensor,
-    GROUP: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
+    unseen: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     row_count = shape[2] * GROUP
     unit, row = tl.program_id(0) // row_count, tl.program_id(0) % row_count
@@ -83,7 +83,7 @@ def attention_merge_splits(
     index = (unit * splits + tl.arange(0, SPLITS)) * row_count + row
     peaks = tl.load(partial[1] + index, present, other=float("-inf"))
     shares = tl.exp2((peaks - finite_or_zero(tl.max(peaks, 0))) * rate)
-    shares *= inverse_or_zero(tl.sum(shares * tl.load(partial[2] + index, present, other=0.0), 0))
+    shares *= inverse(tl.sum(shares * tl.load(partial[2] + index, present, other=0.0), 0), unseen)
     cells = partial[0] + index[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     sums = tl.load(cells, present[:, None], other=0.0)
     result = tl.sum(sums * shares[:, None], 0, keep_dims=True)

@@ -40,15 +40,16 @@ def plan_attention(
     causal: bool = False,
     scale: float | None = None,
     tf32: bool = False,
+    unseen_is_nan: bool = False,
     settings: AttentionTiling | None = None,
 ) -> Plan:
     """`run(out, q, k, v, mask, q_offsets, k_offsets)`, as scaled_dot_product_attention.
 
     Tensors are (..., heads, length, width), and `q` may have a multiple of the others' heads.
     `mask` is boolean or added. With offsets, which rise from 0 to the length, that axis holds
-    sequences end to end. A query that sees no key gives zeros.
+    sequences end to end. A query that sees no key gives zeros, unless `unseen_is_nan`.
     """
-    layout = _Layout(out, q, k, v, mask, q_offsets, k_offsets, causal, scale, tf32)
+    layout = _Layout(machine, out, q, k, v, mask, q_offsets, k_offsets, causal, scale, tf32)
     problem = layout.problem
     choice = choose(machine, problem, settings)
     tiling = choice.settings
@@ -61,6 +62,7 @@ def plan_attention(
         partial = tuple(Scratch(torch.float32, rows * splits * width) for width in widths)
     views = layout.views(out=out, q=q, k=k, v=v, mask=layout.mask)
     shared, slots = layout.arguments(tiling), layout.query_slots(tiling) if rows else 0
+    shared["unseen"] = math.nan if unseen_is_nan else 0.0
     calls = [
         Call(
             attention_forward, problem.units * splits * slots, **views, partial=partial,
@@ -69,7 +71,7 @@ def plan_attention(
         )
     ]  # fmt: skip
     if partial:
-        own = {name: shared[name] for name in ("shape", "rate", "GROUP", "WIDTH", "wide")}
+        own = {name: shared[name] for name in ("shape", "rate", "unseen", "GROUP", "WIDTH", "wide")}
         own |= {"splits": Varying(splits), "SPLITS": MOST_SPLITS}
         calls.append(Call(attention_merge_splits, rows, views["out"], partial, **own))
     return Plan(machine, layout.parameters(views), calls, choice=choice)
@@ -99,7 +101,7 @@ def plan_attention_backward(
 
     Gradients have the batch axes of `q`, and `dmask` the whole shape of the scores.
     """
-    layout = _Layout(out, q, k, v, mask, q_offsets, k_offsets, causal, scale, tf32)
+    layout = _Layout(machine, out, q, k, v, mask, q_offsets, k_offsets, causal, scale, tf32)
     problem, batch = layout.problem, q.shape[:-3]
     require_floats(dq=dq, dk=dk, dv=dv, dmask=dmask)
     require_dtype(q.dtype, dout=dout)
@@ -169,6 +171,7 @@ class _Layout:
 
     def __init__(
         self,
+        machine: Machine,
         out: Spec,
         q: Spec,
         k: Spec,
@@ -203,6 +206,7 @@ class _Layout:
             ragged=bool(self.ragged),
             aligned=all(map(allows_wide_loads, (q, k, v))),
             tf32=tf32 and q.dtype == torch.float32,
+            narrowest=64 if machine.is_known_gpu else 16,
         )
 
     def views(self, **specs: Spec | None) -> dict[str, Any]:

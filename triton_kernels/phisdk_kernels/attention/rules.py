@@ -36,6 +36,8 @@ _HALF_BACKWARD = {64: _T(64, 64, 4, 2), 128: _T(64, 32, 4, 2), 256: _T(64, 16, 4
 _ANY_MASK = {64: _T(64, 32, 4, 3), 128: _T(64, 16, 4, 3), 256: _T(64, 16, 4, 1)}
 _UNALIGNED = {64: _T(64, 32, 4, 1), 128: _T(64, 16, 8, 1)}
 _FLOAT32 = {64: _T(32, 32, 8, 2), 128: _T(16, 16, 8, 2), 256: _T(16, 16, 8, 2)}
+# Few sizes, since each is another binary.
+_PROCESSOR_ROWS = (1, 4, 16, 64)
 
 
 def heads_fit(*operands: Spec) -> bool:
@@ -59,12 +61,13 @@ class AttentionProblem:
     ragged: bool = False
     aligned: bool = True  # q, k and v allow 128-bit loads
     tf32: bool = False
+    narrowest: int = 64  # heads are padded to this width, which tensor cores want
 
     ROUNDED: ClassVar = ("units", "queries", "keys")
 
     @property
     def padded_width(self) -> int:
-        return power_of_two(self.width, least=64)
+        return power_of_two(self.width, least=self.narrowest)
 
     def _tiles(self, tiling: AttentionTiling) -> int:
         return self.units * ceil_div(self.queries * self.group, tiling.m)
@@ -85,6 +88,10 @@ class AttentionProblem:
             return _UNALIGNED[self.padded_width]
         return _ANY_MASK[self.padded_width] if self.mask_form == "any" else None
 
+    def _plain(self) -> AttentionTiling:
+        """For a GPU that may have neither tensor cores nor much shared memory."""
+        return _FLOAT32[max(self.padded_width, 64)]._replace(warps=4, stages=1)
+
     def candidates(self, machine: Machine) -> list[AttentionTiling]:
         narrow = self._narrow()
         tilings = [narrow] if narrow else _HALF[self.padded_width][-1 if self.mask else 0 :]
@@ -93,6 +100,11 @@ class AttentionProblem:
     def by_rule(self, machine: Machine) -> AttentionTiling:
         if machine.wants_large_tiles:
             return _T(snug_block(self.queries * self.group, 512), snug_block(self.keys, 512), 4, 1)
+        if machine.is_processor:
+            rows = self.queries * self.group
+            return _T(next(m for m in _PROCESSOR_ROWS if m >= min(rows, 64)), 64, 4, 1)
+        if not machine.is_known_gpu:
+            return self._plain()
         largest, *_ = tilings = self.candidates(machine)
         full = self.queries * self.group >= largest.m and self._tiles(largest) >= machine.processors
         return largest if full else tilings[-1]
@@ -101,6 +113,10 @@ class AttentionProblem:
         if machine.wants_large_tiles:
             block = snug_block(max(self.queries * self.group, self.keys), 512)
             return _T(block, block, 4, 1)
+        if machine.is_processor:
+            return _T(64, 64, 4, 1)
+        if not machine.is_known_gpu:
+            return self._plain()
         tiling = self._narrow() or _HALF_BACKWARD[self.padded_width]
         wide_and_added = self.mask != torch.bool and self.padded_width > 64
         if self.mask and (wide_and_added or self.dtype == torch.float32):
@@ -111,7 +127,7 @@ class AttentionProblem:
 
     def gradient_part(self, machine: Machine) -> int:
         """The columns of a gradient that one program sums."""
-        if self.padded_width < WIDEST_HEAD or machine.wants_large_tiles:
+        if self.padded_width < WIDEST_HEAD or machine.wants_large_tiles or machine.is_processor:
             return self.padded_width
         return 128 if self.aligned else 32
 

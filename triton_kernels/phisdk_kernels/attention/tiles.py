@@ -149,6 +149,6 @@ def fold(peak: tl.tensor, total: tl.tensor, scores: tl.tensor, rate: tl.tensor) 
 
 
 @triton.jit
-def inverse_or_zero(total: tl.tensor) -> tl.tensor:
-    """A query that sees no key attends to nothing."""
-    return tl.where(total == 0.0, 0.0, 1.0 / total)
+def inverse(total: tl.tensor, unseen: tl.tensor) -> tl.tensor:
+    """`unseen` is for a query that sees no key: 0 makes it attend to nothing."""
+    return tl.where(total == 0.0, unseen, 1.0 / total)

@@ -70,9 +70,8 @@ class ConvolutionProblem:
         return self.channels * self.taps[0] * self.taps[1]
 
     def _weighted(self, machine: Machine) -> dict[Tiling, float]:
-        tilings = (
-            _UNALIGNED if not self.aligned else _HALF if self.dtype.itemsize == 2 else _FLOAT32
-        )
+        is_half = self.dtype.itemsize == 2 and machine.is_known_gpu
+        tilings = _UNALIGNED if not self.aligned else _HALF if is_half else _FLOAT32
         return fitting(machine, tilings, self.dtype.itemsize)
 
     def candidates(self, machine: Machine) -> list[Tiling]:
@@ -88,6 +87,11 @@ class ConvolutionProblem:
             return Tiling(m, n, k, 4, 1)
         if self.depthwise:
             return _DEPTHWISE
+        if machine.is_processor:
+            depth = next((k for k in (128, 64) if self.channels % k == 0), 32)
+            return Tiling(
+                128 if self.pixels > 64 else 64, 64 if self.filters > 32 else 32, depth, 4, 1
+            )
         groups = self.window.groups
         return quickest(machine, self._weighted(machine), groups, self.pixels, self.filters)
 
@@ -95,6 +99,8 @@ class ConvolutionProblem:
         if machine.wants_large_tiles:
             m, n, k = (snug_block(size, 512) for size in (self.filters, self.channels, self.pixels))
             return Tiling(m, n, k, 4, 1)
+        if machine.is_processor:
+            return Tiling(64, 64, 128, 4, 1)
         return list(self._weighted(machine))[-1]
 
     def vendor_by_rule(self, machine: Machine) -> bool:

@@ -9,10 +9,11 @@ from .machine import (
     MI300X,
     Machine,
     machine_for,
+    processor,
     running_on,
     stand_in,
 )
-from .plan import Plan, cached_plan, forget_plans, precompile
+from .plan import Plan, cached_plan, forget_plans, load_source, precompile
 from .source import jit_source
 from .spec import Spec
 
@@ -35,8 +36,10 @@ __all__ = [
     "forget_plans",
     "inspect_plan",
     "jit_source",
+    "load_source",
     "machine_for",
     "precompile",
+    "processor",
     "running_on",
     "stand_in",
 ]

@@ -55,7 +55,7 @@ def key_of(problem: Any) -> str:
 
 def choose(machine: Machine, problem: Any, settings: Any = None) -> Choice:
     """`problem` offers `candidates`, `by_rule` and `vendor_by_rule`. Never measures."""
-    if machine.wants_large_tiles:
+    if not machine.is_known_gpu:
         return Choice(problem, settings or problem.by_rule(machine), False, False)
     key = key_of(problem)
     _planned[key] = problem

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ _CPU = torch.device("cpu")
 @dataclasses.dataclass(frozen=True)
 class Machine:
     name: str
-    backend: str  # "cuda", "hip" or "interpreter": whose rules choose the launch settings
+    backend: str  # whose rules choose the launch settings: cuda, hip, cpu, interpreter or other
     arch: int | str
     warp_size: int
     processors: int
@@ -25,6 +26,9 @@ class Machine:
     device: torch.device = _CPU  # where its buffers live
     interpreted: bool = False
     driver: StandInDriver | None = None
+    public: bool = False  # it launches through the public interface of Triton's active driver
+    select: Callable[[], None] | None = None  # makes it that driver's current device
+    allocate: Callable[[int], Any] | None = None  # bytes of scratch with data_ptr(), if not torch's
 
     @property
     def target(self) -> Target:
@@ -35,6 +39,19 @@ class Machine:
         return self.target[:2] == ("cuda", 90)
 
     @property
+    def is_processor(self) -> bool:
+        return self.backend == "cpu"
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.backend in ("cuda", "hip", "interpreter")
+
+    @property
+    def is_known_gpu(self) -> bool:
+        """Whether it has tensor cores, vendor libraries and perhaps measured settings."""
+        return self.backend in ("cuda", "hip")
+
+    @property
     def wants_large_tiles(self) -> bool:
         """The interpreter's time follows the number of programs and loop steps, not their size."""
         return self.backend == "interpreter"
@@ -42,6 +59,15 @@ class Machine:
     def interpreting(self) -> "Machine":
         """This machine's launch settings, run by the interpreter on CPU tensors."""
         return dataclasses.replace(self, index=0, device=_CPU, interpreted=True, driver=None)
+
+    def on_active_driver(self) -> "Machine":
+        """This machine's launch settings, compiled by Triton's active backend for CPU tensors."""
+        return dataclasses.replace(self, index=0, device=_CPU, driver=None, public=True)
+
+
+def processor(threads: int) -> Machine:
+    """A CPU, for a Triton backend that compiles for one."""
+    return Machine("processor", "cpu", 0, 32, threads, 1 << 20, public=True)
 
 
 INTERPRETER = Machine("interpreter", "interpreter", 0, 32, 1, 2**40, interpreted=True)

@@ -1,12 +1,20 @@
 """Bind kernel calls once, so that a launch costs little more than the driver call."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, cast
 
 import torch
 
-from .._triton.compiler import Loaded, active_driver, compile_together, load_kernel
+from .._triton.compiler import (
+    Loaded,
+    Signature,
+    active_driver,
+    compile_together,
+    load_kernel,
+    load_publicly,
+)
 from .._triton.interpreter import load_interpreted
 from .arguments import ALIGNMENT, Buffer, Call, Scalar, Scratch, Tiles
 from .choice import Choice
@@ -66,12 +74,37 @@ class _Variants(dict[tuple[bool, ...], list[Loaded]]):
         return self[pattern]
 
     def _load(self, call: Call, unaligned: set[Buffer]) -> Loaded:
-        signature = call.signature(unaligned)
-        if self.machine.interpreted:
-            return load_interpreted(call.kernel, signature.types)
-        loaded, owner = load_kernel(signature, self.machine.target, self.machine.index)
+        loaded, owner = _load(self.machine, call.signature(unaligned))
         self.owners.append(owner)
         return loaded
+
+
+def _load(machine: Machine, signature: Signature) -> tuple[Loaded, Any]:
+    if machine.interpreted:
+        return load_interpreted(signature.kernel, signature.types), None
+    if machine.public:
+        return load_publicly(signature, machine.index), None
+    return load_kernel(signature, machine.target, machine.index)
+
+
+def load_source(machine: Machine, source: Any, metadata: Any) -> Callable[..., None]:
+    """A kernel that Triton specialised for another backend, as `launch(grid, *arguments)`.
+
+    Pointers among the arguments are addresses.
+    """
+    signature = Signature.of(source, metadata)
+    loading = functools.cache(functools.partial(_load, machine, signature))
+
+    def launch(grid: tuple[int, int, int], *arguments: Any) -> None:
+        if machine.select:
+            machine.select()
+        is_cuda = machine.device.type == "cuda"
+        with torch.cuda.device(machine.index) if is_cuda else contextlib.nullcontext():
+            stream = active_driver().get_current_stream(machine.index) if is_cuda else 0
+            (run, function, packed), _ = loading()
+            run(*grid, stream, function, packed, None, None, None, *arguments)
+
+    return launch
 
 
 class _Writer:
@@ -90,7 +123,6 @@ class _Writer:
         self.globals: dict[str, Any] = {
             "address": _address,
             "device": self.machine.device,
-            "empty": _poisoned if self.machine.interpreted else torch.empty,
             "unaligned": unaligned and functools.cache(unaligned),
             "variants": _Variants(self.machine, self.calls, list(self.buffers)),
         }
@@ -120,8 +152,10 @@ class _Writer:
 
     def _write_device(self) -> None:
         machine = self.machine
-        if machine.interpreted:
+        if machine.interpreted or machine.public:
             self.lines.append("stream = 0")
+            if machine.select:
+                self.lines.append(f"{self._constant(machine.select)}()")
         elif not (driver := _driver_of(machine)):
             self.globals["refuse"] = functools.partial(_refuse, machine)
             self.lines.append("refuse()")
@@ -170,8 +204,7 @@ class _Writer:
             return f"{self._constant(value.at)}({self._expression(value.buffer)})"
         if isinstance(value, Scratch) and value not in self.slots:
             name = f"s{len(self.slots)}"
-            numel, dtype = self._constant(value.numel), self._constant(value.dtype)
-            self.lines.append(f"{name} = empty({numel}, dtype={dtype}, device=device)")
+            self.lines.append(f"{name} = {self._constant(_allocator(self.machine, value))}()")
             self.slots[value] = f"{name}.data_ptr()"
         if value not in self.slots:
             raise ValueError(f"a call uses {value}, which is not among the plan's parameters")
@@ -197,6 +230,13 @@ def _address(tensor: Any, dtype: torch.dtype, device: torch.device) -> int:
             f"expected a {dtype} tensor on {device}, not a {tensor.dtype} one on {tensor.device}"
         )
     return tensor.data_ptr()
+
+
+def _allocator(machine: Machine, scratch: Scratch) -> Callable[[], Any]:
+    if machine.allocate:
+        return functools.partial(machine.allocate, scratch.numel * scratch.dtype.itemsize)
+    empty = _poisoned if machine.interpreted else torch.empty
+    return functools.partial(empty, scratch.numel, dtype=scratch.dtype, device=machine.device)
 
 
 def _poisoned(numel: int, **options: Any) -> torch.Tensor:
@@ -228,7 +268,7 @@ def precompile(plans: Iterable[Plan]) -> None:
     compile_together(
         (call.signature(), plan.machine.target, _driver_of(plan.machine))
         for plan in set(plans)
-        if not plan.machine.interpreted
+        if not (plan.machine.interpreted or plan.machine.public)
         for call in plan.calls
     )
 

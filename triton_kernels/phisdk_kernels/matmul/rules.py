@@ -44,6 +44,7 @@ _FLOAT32 = {
 }
 # Loads of single elements hold an address each, so large tiles would spill.
 _UNALIGNED = {Tiling(128, 64, 32, 8, 2): 1.0, Tiling(64, 32, 32, 4, 2): 0.5}
+_PROCESSOR = {Tiling(128, 64, 128, 4, 1): 1.0, Tiling(16, 64, 128, 4, 1): 0.6}
 _ALONG_K = (Tiling(1, 4, 1024, 4, 1), Tiling(1, 32, 128, 4, 1))
 _ALONG_N = (Tiling(1, 32, 256, 8, 1), Tiling(1, 128, 64, 8, 1))
 _ANY_DTYPE = Tiling(1, 32, 32, 4, 1)
@@ -73,7 +74,9 @@ def fitting(machine: Machine, tilings: dict[Tiling, float], itemsize: int) -> di
 def dot_tilings(
     machine: Machine, dtype: torch.dtype, tf32: bool, aligned: bool
 ) -> dict[Tiling, float]:
-    if dtype == torch.float32 and not tf32:
+    if machine.is_processor:
+        return _PROCESSOR
+    if (dtype == torch.float32 and not tf32) or not machine.is_known_gpu:
         return fitting(machine, _FLOAT32, dtype.itemsize)
     tilings = _UNALIGNED if not aligned else _TF32 if tf32 else _HALF
     return fitting(machine, tilings, dtype.itemsize)

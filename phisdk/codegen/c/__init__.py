@@ -1,1 +1,0 @@
-"""Kernels in any C-like language: `backend.generate(CDialect(...))`."""

@@ -1,0 +1,1 @@
+"""Renderers spell statements in a language, and decide nothing. No user's text becomes code."""

@@ -1,0 +1,1 @@
+"""What a plugin declares about its compiler, and the kernels that the declaration registers."""

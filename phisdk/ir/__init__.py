@@ -1,0 +1,1 @@
+"""The kernel IR: scalar expressions, tiles, the statements on them, and their rewrites."""

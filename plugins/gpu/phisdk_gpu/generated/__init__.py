@@ -1,1 +1,0 @@
-"""Kernels printed in Triton from the shared lowering."""

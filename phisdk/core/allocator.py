@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,24 @@ def block_size(nbytes: int) -> int:
     """Round up to one of eight sizes per power of two, so that changing shapes reuse blocks."""
     step = max(MIN_BLOCK, 1 << max(nbytes.bit_length() - 4, 0))
     return -(-max(nbytes, 1) // step) * step
+
+
+class Account(NamedTuple):
+    """One quantity: its present value, its high-water mark, and all that has been given back."""
+
+    current: int = 0
+    peak: int = 0
+    freed: int = 0
+
+
+class Accounts(NamedTuple):
+    """Blocks in use, their bytes before and after rounding, and the same for blocks held."""
+
+    blocks: Account = Account()
+    requested_bytes: Account = Account()
+    allocated_bytes: Account = Account()
+    reserved_blocks: Account = Account()
+    reserved_bytes: Account = Account()
 
 
 class _Lease(weakref.ref[Any]):
@@ -55,10 +73,14 @@ class CachingAllocator:
         self._device, self._wait = device, wait
         self._recycle = device.recycle if type(device).recycle is not Device.recycle else None
         self._idle: defaultdict[int, _Stack] = defaultdict(_Stack)
-        self._leases: dict[_Lease, None] = {}
+        self._leases: dict[_Lease, int] = {}
+        """The bytes that each was asked for."""
         self._ended = _Stack()
         self._end = self._ended.append
         self._allocated = self._peak = self._reserved = self._peak_reserved = 0
+        self._requested = self._peak_requested = self._peak_blocks = 0
+        self._reserved_blocks = self._peak_reserved_blocks = 0
+        self.reset_totals()
 
     def allocate(self, nbytes: int, exact: bool = False) -> tuple[Any, object]:
         """A handle, and a token: the block is in use for as long as the token lives."""
@@ -67,19 +89,25 @@ class CachingAllocator:
         if self._ended:
             self._reclaim()
         size = block_size(nbytes)
-        if not self._idle[size] and self._idle.get(nbytes):
-            size = nbytes
+        idle = self._idle[size]
+        if not idle and self._idle.get(nbytes):
+            idle, size = self._idle[nbytes], nbytes
         try:
-            lease.handle, lease.size = self._idle[size].popped, size
+            lease.handle, lease.size = idle.popped, size
             reused = True
         except IndexError:
             reused = False
         if not reused:
             self._reserve(lease, max(nbytes, 1) if exact else size, nbytes)
-        self._leases[lease] = None
+        self._leases[lease] = nbytes
         self._allocated += lease.size
+        self._requested += nbytes
         if self._allocated > self._peak:
             self._peak = self._allocated
+        if self._requested > self._peak_requested:
+            self._peak_requested = self._requested
+        if len(self._leases) > self._peak_blocks:
+            self._peak_blocks = len(self._leases)
         if reused and self._recycle:
             self._recycle(lease.handle)
         return lease.handle, token
@@ -93,9 +121,14 @@ class CachingAllocator:
             except IndexError:  # Another thread took the last one.
                 return
             if lease in leases:  # A failed allocation has a lease too.
+                size, requested = lease.size, leases[lease]
                 del leases[lease]
-                self._allocated -= lease.size
-                self._idle[lease.size].append(lease.handle)
+                self._allocated -= size
+                self._requested -= requested
+                self._freed += size
+                self._freed_requested += requested
+                self._freed_blocks += 1
+                self._idle[size].append(lease.handle)
 
     def _reserve(self, lease: _Lease, size: int, nbytes: int) -> None:
         if self._reserved - self._allocated > IDLE_ALLOWANCE + self._peak // 2:
@@ -111,6 +144,9 @@ class CachingAllocator:
         self._reserved += size
         if self._reserved > self._peak_reserved:
             self._peak_reserved = self._reserved
+        self._reserved_blocks += 1
+        if self._reserved_blocks > self._peak_reserved_blocks:
+            self._peak_reserved_blocks = self._reserved_blocks
 
     def empty_cache(self) -> None:
         self._reclaim()
@@ -125,6 +161,9 @@ class CachingAllocator:
             while taken:
                 size, handle = taken.popped
                 self._reserved -= size
+                self._reserved_blocks -= 1
+                self._returned += size
+                self._returned_blocks += 1
                 self._device.free(handle)
         finally:
             for size, handle in taken:
@@ -137,3 +176,20 @@ class CachingAllocator:
     def reset_peak(self) -> None:
         self._reclaim()
         self._peak, self._peak_reserved = self._allocated, self._reserved
+        self._peak_requested, self._peak_blocks = self._requested, len(self._leases)
+        self._peak_reserved_blocks = self._reserved_blocks
+
+    def accounts(self) -> Accounts:
+        self._reclaim()
+        return Accounts(
+            Account(len(self._leases), self._peak_blocks, self._freed_blocks),
+            Account(self._requested, self._peak_requested, self._freed_requested),
+            Account(self._allocated, self._peak, self._freed),
+            Account(self._reserved_blocks, self._peak_reserved_blocks, self._returned_blocks),
+            Account(self._reserved, self._peak_reserved, self._returned),
+        )
+
+    def reset_totals(self) -> None:
+        self._reclaim()
+        self._freed = self._freed_requested = self._freed_blocks = 0
+        self._returned = self._returned_blocks = 0

@@ -36,6 +36,8 @@ class Runtime:
         self.arrays = device if isinstance(device, ArrayDevice) else None
         self.allocator = CachingAllocator(device, self.synchronize)
         self.lost = ""
+        self.retries = self.failed_retries = 0
+        """Allocations that had to empty the caches, and those that failed even then."""
         self.partial_writes = fork_safe_lock()
         """Held while the host rewrites a span that other views may share."""
         self._in_flight: list[Bytes] = []
@@ -77,12 +79,14 @@ class Runtime:
         return self._retry(nbytes, allocate, *args)
 
     def _retry(self, nbytes: int, allocate: Callable[..., _T], *args: Any) -> _T:
+        self.retries += 1
         gc.collect()
         self.empty_cache()
         try:
             return allocate(*args)
         except Exception as error:
             self._raise_unless_out_of_memory(nbytes, error)
+            self.failed_retries += 1
             sizes = [f"tried to allocate {nbytes:,} bytes"]
             if (stats := self.memory_stats()).peak or not self.arrays:
                 sizes.append(f"{stats.allocated:,} are in use")
@@ -114,6 +118,10 @@ class Runtime:
 
     def reset_peak(self) -> None:
         (self.arrays or self.allocator).reset_peak()
+
+    def reset_totals(self) -> None:
+        self.retries = self.failed_retries = 0
+        self.allocator.reset_totals()
 
     def write(self, handle: Any, offset: int, host: Bytes, *, owned: bool = False) -> None:
         """Copy to the device. The caller may change `host` afterwards unless it is `owned`."""

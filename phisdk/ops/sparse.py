@@ -60,18 +60,28 @@ def sgd_(param: Tensor, grad: Tensor | SelectedRows, lr: float) -> Tensor:
     if not isinstance(grad, SelectedRows):
         return sub(param, grad, alpha=lr, out=param)
     merged = merge_rows(grad)
+    rows = _take_rows(param, merged.rows)
+    sub(rows, merged.tensor.to(rows.place), alpha=lr, out=rows)
     if _indexes_on_device(param):
-        rows = index_select(param, 0, merged.rows)
-        return index_copy_(param, 0, merged.rows, sub(rows, merged.tensor, alpha=lr, out=rows))
-    # Falling back would carry the whole table to the host, so move the rows one by one.
-    views = [param[row] for row in merged.rows.tolist()]
-    rows = empty(merged.tensor.shape, param.dtype)
-    for slot, view in enumerate(views):
-        copy_(rows[slot], view)
-    sub(rows, merged.tensor.to("cpu"), alpha=lr, out=rows)
-    for slot, view in enumerate(views):
-        copy_(view, rows[slot])
+        return index_copy_(param, 0, merged.rows, rows)
+    for slot, row in enumerate(merged.rows.tolist()):
+        copy_(param[row], rows[slot])
     return param
+
+
+def take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """Some rows of a table, on its place. No other row is moved, whatever kernels it lacks."""
+    return _take_rows(table, rows).to(table.place)
+
+
+def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    if _indexes_on_device(table):
+        return index_select(table, 0, rows)
+    # Falling back would carry the whole table to the host, so move the rows one by one.
+    taken = empty((len(rows), *table.shape[1:]), table.dtype)
+    for slot, row in enumerate(rows.tolist()):
+        copy_(taken[slot], table[row])
+    return taken
 
 
 def _indexes_on_device(table: Tensor) -> bool:

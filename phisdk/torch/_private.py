@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from types import FunctionType
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ _Key = _C.DispatchKey
 
 Overload = Any
 DEVICE_KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
+SPARSE_KEY = "SparsePrivateUse1"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 PINNING_KEY, INDEXING_KEY = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 """Each is off unless a thread turns it on, and used by nothing in a released PyTorch."""
@@ -28,6 +30,7 @@ _PINNING, _INDEXING = map(_C._dispatch_key_parse, (PINNING_KEY, INDEXING_KEY))
 from_capsule = _C._from_dlpack
 StorageBase = _C.StorageBase
 Engine = _C._ImperativeEngine
+DefaultCompiler = torch._TorchCompileInductorWrapper
 DeviceGuard, DeviceHooks = _C._acc.DeviceGuard, _C._acc.PrivateUse1Hooks
 DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
 takes_numbers = _C._should_allow_numbers_as_tensors
@@ -36,6 +39,11 @@ may_fuse_attention = _C._get_overrideable_sdp_enabled
 fused_attention = torch.ops.aten._scaled_dot_product_fused_attention_overrideable
 any_requires_grad = _C._any_requires_grad
 without_torch_function = _C.DisableTorchFunction
+profiler_range = _C._profiler._RecordFunctionFast
+PROFILER_START, PROFILER_PARSE = "_start_trace", "_parse_kineto_results"
+"""Methods of `torch.autograd.profiler.profile`."""
+DYNAMO_CALLS, DYNAMO_TENSORS = "torch._dynamo.variables.torch", "torch._dynamo.variables.tensor"
+"""Where Dynamo calls PyTorch's functions for the program that it traces, and reads its tensors."""
 RAW_STORAGE_METHODS = {"_write_file": False, "_set_from_file": True, "_byteswap": True}
 """Methods that follow a storage's address, and whether each writes there."""
 
@@ -108,6 +116,38 @@ def metadata_kernel(op: Overload) -> Callable[..., Any]:
     return partial(op._handle.redispatch_boxed, _C.DispatchKeySet(_Key.CPU))
 
 
+def sparse_cpu_kernel(op: Overload) -> Callable[..., Any]:
+    return partial(op._handle.redispatch_boxed, _C.DispatchKeySet(_Key.SparseCPU))
+
+
+def ops_taking_a_device() -> set[str]:
+    """Their names, such as "zeros"."""
+    return {
+        found.name.removeprefix("aten::")
+        for found in _C._jit_get_all_schemas()
+        if found.name.startswith("aten::") and any(a.name == "device" for a in found.arguments)
+    }
+
+
+def stand_in_for_builtin(wrapper: Any, builtin: Any) -> None:
+    """TorchScript and `with torch.device(...)` know PyTorch's functions by their identity."""
+    importlib.import_module("torch.utils._device")._device_constructors()  # It caches them.
+    if name := torch.jit._builtins._find_builtin(builtin):
+        torch.jit._builtins._register_builtin(wrapper, name)
+
+
+def trace_as_cuda(device_type: str, tensors: Any) -> None:
+    """Make `is_cuda` true of this device type while Dynamo traces. It is given `DYNAMO_TENSORS`."""
+    read = tensors.TensorVariable.method_attr_is_cuda
+
+    def is_cuda(self: Any, translator: Any) -> Any:
+        if self.device is not None and self.device.type == device_type:
+            return tensors.ConstantVariable.create(True)
+        return read(self, translator)
+
+    tensors.TensorVariable.method_attr_is_cuda = is_cuda
+
+
 def register(library: Any, op: Overload, kernel: Any, key: str, with_keyset: bool = False) -> None:
     """`Library.impl`, without the bookkeeping that would triple the time to register."""
     library.m.impl(op.name().partition("::")[2], key, kernel, with_keyset)
@@ -126,6 +166,17 @@ def in_forward_mode() -> bool:
 
 def without_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_Key.AutocastPrivateUse1))
+
+
+@contextmanager
+def without_autograd_fallback() -> Iterator[None]:
+    """The fallback marks results as requiring a gradient, only to warn in backward."""
+    previous = _C._get_autograd_fallback_mode()
+    _C._set_autograd_fallback_mode("nothing")
+    try:
+        yield
+    finally:
+        _C._set_autograd_fallback_mode(previous)
 
 
 def pinning_key(on: bool) -> Any:

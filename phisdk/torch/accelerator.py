@@ -33,7 +33,7 @@ def install() -> None:
         emptyCache=module.empty_cache,
         getDeviceStats=module.memory_stats_as_nested_dict,
         resetPeakStats=module.reset_peak_memory_stats,
-        resetAccumulatedStats=lambda index: None,
+        resetAccumulatedStats=module.reset_accumulated_memory_stats,
         getMemoryInfo=module.mem_get_info,
         getDefaultGenerator=lambda index: DEFAULTS[place_of(index)],
     )

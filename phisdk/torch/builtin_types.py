@@ -32,6 +32,21 @@ def specialize(cls: type, subclass: type, wanted: Callable[..., bool]) -> None:
             return subclass.__new__(subclass, *args, **kwargs)
         return original(asked, args, kwargs)
 
+    _set_constructor(cls, construct)
+
+
+def translate_arguments(cls: type, translate: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """Make `cls(*args, **kwargs)` use the pair that `translate(args, kwargs)` gives instead."""
+    original = _get_slot(cls, _NEW_SLOT)
+
+    @_private.hidden_from_dynamo
+    def construct(asked: type, /, *args: Any, **kwargs: Any) -> Any:
+        return original(asked, *translate(args, kwargs))
+
+    _set_constructor(cls, construct)
+
+
+def _set_constructor(cls: type, construct: Callable[..., Any]) -> None:
     flags = ctypes.c_ulong.from_address(id(cls) + _FLAGS_OFFSET)
     if flags.value != cls.__flags__:
         raise UnavailableError("phisdk's PyTorch device does not support this build of Python")

@@ -14,7 +14,7 @@ from phisdk.core.transfer import copy_bytes
 from phisdk.dispatch.discovery import get_runtime
 from phisdk.ops.creation import copy_
 from phisdk.torch import _private, host
-from phisdk.torch.devices import TYPE
+from phisdk.torch.devices import TYPE, device_of
 from phisdk.torch.storages import restride
 from phisdk.torch.tensors import memory_of, over, stores, unwrap
 
@@ -104,8 +104,13 @@ def _store(tensor: torch.Tensor, twin: torch.Tensor) -> None:
 
 def upload(tensor: torch.Tensor, place: Place) -> torch.Tensor:
     """A copy of a CPU tensor of any dtype, with the same strides."""
+    if tensor.is_sparse:
+        return tensor.to(device_of(place))
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise NoKernelError(f"only dense, unquantized tensors can live on a {TYPE} device")
+        raise NoKernelError(
+            f"a {TYPE} device holds dense and sparse COO tensors, but no compressed sparse, "
+            "quantized or strided nested ones"
+        )
     if _private.is_zero_tensor(tensor):
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     tensor = tensor.resolve_conj().resolve_neg()

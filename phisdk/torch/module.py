@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ import torch
 from phisdk.core.errors import UnavailableError
 from phisdk.core.runtime import Runtime
 from phisdk.dispatch.discovery import get_backend
-from phisdk.torch import current, streams
-from phisdk.torch.devices import PLACES, RUNTIMES, index_of, place_of
+from phisdk.torch import accounts, current, streams
+from phisdk.torch.devices import PLACES, RUNTIMES, TYPE, index_of, place_of
 from phisdk.torch.generators import DEFAULTS
 
 # Activation checkpointing replays a device's random numbers only if this is set.
@@ -53,6 +54,19 @@ def get_device_name(device: Any = None) -> str:
     return get_backend(place).device.describe(place.index)
 
 
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    total_memory: int | None
+    """Bytes; None if the plugin does not state its capacity."""
+    place: str
+
+
+def get_device_properties(device: Any = None) -> DeviceProperties:
+    runtime = _runtime(device)
+    return DeviceProperties(get_device_name(device), runtime.device.capacity, str(runtime.place))
+
+
 def _runtime(device: Any) -> Runtime:
     return RUNTIMES[index_of(device)]
 
@@ -77,7 +91,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
-def is_bf16_supported() -> bool:
+def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
@@ -116,21 +130,21 @@ def reset_peak_memory_stats(device: Any = None) -> None:
     _runtime(device).reset_peak()
 
 
+def reset_accumulated_memory_stats(device: Any = None) -> None:
+    _runtime(device).reset_totals()
+
+
 def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
-    stats = _runtime(device).memory_stats()
-    allocated = {"current": stats.allocated, "peak": stats.peak}
-    reserved = {"current": stats.reserved, "peak": stats.peak_reserved}
-    # A released block can be reused at once, so none is active without being allocated.
-    kinds = {"active_bytes": allocated, "allocated_bytes": allocated, "reserved_bytes": reserved}
-    return {kind: {"all": dict(figures)} for kind, figures in kinds.items()}
+    return accounts.nested(_runtime(device))
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
-    return {
-        f"{kind}.all.{name}": figure
-        for kind, pools in memory_stats_as_nested_dict(device).items()
-        for name, figure in pools["all"].items()
-    }
+    return dict(accounts.flattened(memory_stats_as_nested_dict(device)))
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    """There is only one pool, so `abbreviated` has nothing to leave out."""
+    return accounts.summary(_runtime(device), f"{TYPE}:{index_of(device)} ({place_of(device)})")
 
 
 def manual_seed(seed: int) -> None:
@@ -140,6 +154,14 @@ def manual_seed(seed: int) -> None:
 def manual_seed_all(seed: int) -> None:
     for place in PLACES:
         DEFAULTS[place].manual_seed(seed)
+
+
+def seed() -> None:
+    DEFAULTS[place_of()].seed()
+
+
+def seed_all() -> None:
+    manual_seed_all(DEFAULTS[place_of()].seed())
 
 
 def initial_seed() -> int:

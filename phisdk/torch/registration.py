@@ -19,13 +19,16 @@ from phisdk.torch import (
     backward,
     constructors,
     current,
+    default_compiler,
     distributed,
     generators,
     guard,
     integrations,
     memory,
     module,
+    profiler,
     recurrent,
+    sparse,
     storage_methods,
     streams,
 )
@@ -36,6 +39,7 @@ from phisdk.torch._private import (
     IMPLICIT,
     INDEXING_KEY,
     PINNING_KEY,
+    SPARSE_KEY,
     Overload,
 )
 from phisdk.torch.aten import DECOMPOSITIONS, KEEP_WHOLE, LOWERINGS
@@ -81,6 +85,8 @@ def _register() -> None:
     storage_methods.install()
     constructors.install()
     accelerator.install()
+    default_compiler.install()
+    profiler.install()
     distributed.install()
     integrations.install()
     _register_ops(aten)
@@ -119,6 +125,7 @@ def _register_ops(library: Any) -> None:
     add(DEVICE_KEY, {op: _private.metadata_kernel(op) for op in memory.METADATA_ONLY})
     add(DEVICE_KEY, entered(memory.KERNELS | batch_norm.KERNELS) | differentiable | on_cpu)
     add(DEVICE_KEY, {op: route.kernel() for op, route in routes.items()})
+    add(SPARSE_KEY, entered(sparse.kernels()))
     add(AUTOGRAD_KEY, differentiable)
     add(AUTOGRAD_KEY, {op: run for op, run in on_cpu.items() if _private.has_kernel(op, IMPLICIT)})
     add(AUTOGRAD_KEY, {op: keep_whole(routes[op]) for op in KEEP_WHOLE & routes.keys()}, True)

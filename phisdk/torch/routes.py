@@ -144,6 +144,8 @@ class Route:
 
 def _fresh(taken: set[int], tensor: torch.Tensor) -> torch.Tensor:
     """A decomposition may return its input, or one tensor twice, where the op may not."""
+    if tensor.is_sparse:
+        return tensor
     if id(tensor.untyped_storage()) in taken or _repeats_elements(tensor):
         tensor = tensor.clone()
     taken.add(id(tensor.untyped_storage()))

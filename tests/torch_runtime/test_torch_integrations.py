@@ -3,8 +3,10 @@
 import sys
 
 import pytest
+import torch
 
 from phisdk.torch import integrations
+from support.torch_device import noise
 
 KERNELS = """
 def _validate_device_type(device_type):
@@ -41,3 +43,26 @@ def test_a_library_is_adapted_as_it_is_imported(library):
 def test_a_version_that_cannot_be_adapted_still_imports_and_says_so(library):
     with pytest.warns(UserWarning, match=r"cannot adapt this version of stand_in.*PartialState"):
         assert library("version = 99", integrations.ADAPTERS["accelerate.state"]).version == 99
+
+
+def test_a_library_whose_import_opens_the_device_is_adapted_when_it_ends(library, monkeypatch):
+    opening = "from phisdk.torch import integrations\nintegrations.install()\n"
+    adapters = {"stand_in": integrations.ADAPTERS["kernels"]}
+    monkeypatch.setattr(integrations, "ADAPTERS", adapters)
+    hooks = [hook for hook in sys.meta_path if type(hook).__module__ != integrations.__name__]
+    monkeypatch.setattr(sys, "meta_path", hooks)
+    assert library(opening + KERNELS, adapters["stand_in"]).kernelize("phi") == "accepted"
+
+
+def test_safetensors_loads_onto_a_device(second_device, tmp_path):
+    safetensors = pytest.importorskip("safetensors")
+    from safetensors.torch import load_file, save_file
+
+    path, saved = tmp_path / "weights.safetensors", noise(4, 3)
+    save_file({"weight": saved}, path, {"note": "kept"})
+    with safetensors.safe_open(path, "pt", device=second_device.index) as file:
+        assert file.metadata() == {"note": "kept"}
+        loaded = [file.get_tensor("weight"), file.get_slice("weight")[:]]
+    loaded.append(load_file(path, str(second_device))["weight"])
+    assert all(x.device == second_device and torch.equal(x.cpu(), saved) for x in loaded)
+    assert load_file(path)["weight"].is_cpu

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.usefixtures("with_fallback")
 
 @each(
     "call",
-    sparse=lambda x: x.to_sparse(),
-    sparse_upload=lambda x: x.cpu().to_sparse().to(x.device),
+    compressed_sparse=lambda x: x.to_sparse_csr(),
+    compressed_sparse_upload=lambda x: x.cpu().to_sparse_csr().to(x.device).cpu(),
     quantized=lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
     nested=lambda x: torch.nested.as_nested_tensor(x[None]),
     packed_bits=lambda x: x.new_empty(2, dtype=torch.bits8),

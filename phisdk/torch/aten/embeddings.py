@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from phisdk import ops
 from phisdk.core.tensor import Tensor
 from phisdk.ops._declare import require
 from phisdk.torch.aten._arguments import floats_only, same_dtype, widened
-from phisdk.torch.aten._table import decline_unless, lowers
+from phisdk.torch.aten._table import decline_unless, decomposes, lowers
 from phisdk.torch.aten.indexing import checked
 from phisdk.torch.aten.scattering import index_reduce_, tally
 
@@ -97,6 +99,16 @@ def embedding_bag_backward(grad: Tensor, index: Tensor, owners: Tensor, *saved: 
 def any_embedding_bag_backward(grad: Tensor, index: Tensor, _: Tensor, *saved: Any) -> Tensor:
     decline_unless(not saved[6], "the gradient is sparse")
     return embedding_bag_backward(grad, index, *saved[:6], *saved[7:])
+
+
+@decomposes("_embedding_bag_backward")
+def sparse_embedding_bag_backward(grad: Any, index: Any, offsets: Any, *saved: Any) -> Any:
+    owners, sizes, _, rows, scale_grad_by_freq, mode, sparse, *rest = saved
+    if not sparse or owners.shape != index.shape:
+        return NotImplemented
+    return torch.ops.aten._embedding_bag_sparse_backward(
+        grad, index, offsets, owners, sizes, rows, scale_grad_by_freq, mode, *rest
+    )
 
 
 @lowers("_embedding_bag_per_sample_weights_backward")

@@ -142,10 +142,21 @@ class PhiGroup(dist.ProcessGroup):
     # Reductions
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        if any(tensor.is_sparse for tensor in tensors):
+            return self._allreduce_sparse(tensors, opts)
         _require_match("all_reduce", tensors, tensors, 1)
         return self._into(tensors, lambda flat: self._via(flat).all_reduce(flat, _reduction(opts)))
 
     allreduce_coalesced = allreduce
+
+    def _allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work:
+        """Ranks hold different rows, which gloo gathers and merges on the host."""
+        if len(tensors) > 1 or _reduction(opts) != "sum":
+            raise NoKernelError(f"the {TYPE} group reduces one sparse tensor at a time, by sum")
+        staged = tensors[0].detach().to("cpu", copy=True)
+        reducing = self._gloo.allreduce([staged])
+        store = torch.no_grad()(lambda: tensors[0].copy_(staged))
+        return self._started(Work([reducing], [store], tensors))
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         is_root = opts.rootRank == self.rank()

@@ -44,3 +44,18 @@ def _choose_device(named: torch.device | None, local_rank: int) -> torch.device:
     elif local_rank >= 0:
         module.set_device(local_rank % module.device_count())
     return torch.device(TYPE, module.current_device())
+
+
+def adapt_device_maps(modeling: Any) -> None:
+    """`device_map="auto"` would pass over a device that does not state its capacity."""
+    free_memory = modeling.get_accelerator_free_memory
+
+    @functools.wraps(free_memory)
+    def free_or_hosts(device_module: Any, device_index: int) -> int:
+        if module.get_device_properties(device_index).total_memory is not None:
+            return free_memory(device_module, device_index)
+        import psutil  # Accelerate depends on it.
+
+        return psutil.virtual_memory().available
+
+    modeling.get_accelerator_free_memory = free_or_hosts

@@ -5,6 +5,7 @@ exclude_docs: "*.py"
 nav:
   - index.md
   - Using a device:
+      - unedited.md
       - pytorch.md
       - pytorch-coverage.md
       - compile.md

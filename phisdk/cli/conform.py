@@ -1,20 +1,28 @@
-"""Check a backend against the CPU reference: its runtime, and every op in every dtype."""
+"""Check a backend against the CPU reference: its runtime, and every op in every dtype.
+
+With --torch, run PyTorch's own databases of ops, modules and optimizers on it instead.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 from collections import defaultdict
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from phisdk.core.errors import InvalidArgumentError
+from phisdk.core.errors import InvalidArgumentError, UnavailableError
+from phisdk.core.place import Place
 from phisdk.testing import Report, Result, conform
 from phisdk.testing.cases import CHECKS
 from phisdk.testing.runner import TIMEOUT
+from phisdk.testing.torch_db import suites
 
 _MEANINGS = {
     "native": "ran a kernel of the backend",
@@ -35,6 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "checks": f"only these of: {', '.join(CHECKS)}; or all",
     }.items():
         parser.add_argument(f"--{name}", nargs="+", action="extend", default=[], help=text)
+    parser.add_argument(
+        "--torch",
+        nargs="*",
+        metavar="SUITE",
+        help="run PyTorch's op_db, module_db and optim_db: one suite of each, these, or all",
+    )
+    parser.add_argument(
+        "--samples", type=int, default=0, help="with --torch, at most this many for each entry"
+    )
+    parser.add_argument(
+        "--exceptions", type=Path, metavar="FILE", help="with --torch, what is expected to fail"
+    )
     parser.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
     parser.add_argument(
         "--timeout", type=float, default=TIMEOUT, help="seconds after which a case counts as hung"
@@ -57,8 +77,7 @@ def run(args: argparse.Namespace) -> int:
             if not result.ok:
                 log.print(f"{result.status}: {result.name}", style="red")
 
-        chosen = {name: getattr(args, name) for name in ("ops", "dtypes", "checks", "timeout")}
-        report = conform(args.backend, progress=advance, **chosen)
+        report = (_run_kit if args.torch is None else _run_databases)(args, advance)
     if args.json:
         print(json.dumps(report.as_json(), indent=2))
     else:
@@ -66,6 +85,30 @@ def run(args: argparse.Namespace) -> int:
     if args.junit:
         args.junit.write_text(report.as_junit(), encoding="utf-8")
     return 0 if report.ok else 1
+
+
+def _run_kit(args: argparse.Namespace, progress: Callable[[Result, int], None]) -> Report:
+    if args.samples or args.exceptions:
+        raise InvalidArgumentError("--samples and --exceptions need --torch")
+    chosen = {name: getattr(args, name) for name in ("ops", "dtypes", "checks", "timeout")}
+    return conform(args.backend, progress=progress, **chosen)
+
+
+def _run_databases(args: argparse.Namespace, progress: Callable[[Result, int], None]) -> Report:
+    if args.dtypes or args.checks:
+        raise InvalidArgumentError("with --torch, name suites in place of --dtypes and --checks")
+    if args.samples < 0 or not 0 < args.timeout < 1e6:
+        raise InvalidArgumentError("--samples and --timeout must be positive numbers")
+    place, names = str(Place(args.backend)), suites.suite_names(args.torch)
+    own = [args.exceptions] if args.exceptions else []
+    differences = suites.read_differences(suites.KNOWN_DIFFERENCES, *own)
+    if not (find_spec("torch") and find_spec("expecttest")):
+        raise UnavailableError("--torch needs `pip install torch expecttest`")
+    os.environ.pop("PHISDK_PLACE", None)  # A device must open after the fork, not with torch.
+    from phisdk.testing.torch_db import runner
+
+    options = runner.Options(place, suites.words(args.ops), args.samples, args.timeout, differences)
+    return runner.run(names, options, progress)
 
 
 def _show(report: Report, verbose: bool) -> None:

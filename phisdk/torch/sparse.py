@@ -68,7 +68,8 @@ def _check_operands(name: str, x: Tensor, y: Tensor) -> None:
 
 def _coalesce(x: Tensor) -> Tensor:
     merged = sparse.merge_rows(_selected_rows(x))
-    rows, indices = wrap(merged.rows), []
+    rows = wrap(merged.rows)
+    indices: list[Tensor] = []
     for size in reversed(x.shape[1 : x.sparse_dim()]):
         indices.insert(0, rows % size)
         rows = rows // size

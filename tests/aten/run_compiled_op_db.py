@@ -1,6 +1,6 @@
 """Run PyTorch's op database through `torch.compile` on a place, and compare with the eager CPU.
 
-Like run_op_db.py, it needs a process of its own. The exit status is 0 if every entry is right or
+It needs a process of its own. The exit status is 0 if every entry is right or
 listed, and most entries ran a compiled program. The exceptions of eager calls hold here too, and
 compiled_op_db_exceptions.toml adds to them.
 """
@@ -9,27 +9,25 @@ import argparse
 import copy
 import faulthandler
 import sys
-import tomllib
 from collections import Counter
 from pathlib import Path
 
 import torch
-from run_op_db import EXCEPTIONS, FAULTS, Verdict, checks, matches, op_db
 from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves
 
 import phisdk
 import phisdk.graph
 import phisdk.torch
+from phisdk.testing.torch_db import operators as checks
+from phisdk.testing.torch_db.runner import FAULTS, Verdict
+from phisdk.testing.torch_db.suites import KNOWN_DIFFERENCES, excuse, matches, read_differences
 
 COMPILED_SHARE = 0.6
 WORST_FIRST = [*FAULTS, "compiled", "left to PyTorch", "incomparable"]
-LISTED = [
-    *EXCEPTIONS["exception"],
-    *tomllib.loads(Path(__file__).with_name("compiled_op_db_exceptions.toml").read_text())[
-        "exception"
-    ],
-]
+LISTED = read_differences(
+    KNOWN_DIFFERENCES, Path(__file__).with_name("compiled_op_db_exceptions.toml")
+)
 
 
 def is_on_device(value):
@@ -80,20 +78,15 @@ def judge(entry, suite, options):
     return min(verdicts or [Verdict("incomparable")], key=lambda v: WORST_FIRST.index(v.kind))
 
 
-def is_listed(name, suite, kind):
-    return any(
-        matches(suite, x["suites"]) and matches(name, x["entries"]) and kind == x["verdict"]
-        for x in LISTED
-    )
-
-
 def run_suite(entries, suite, options):
     counts, holds = Counter(), True
     for entry in entries:
         kind, detail = judge(entry, suite, options)
         counts[kind] += 1
         if kind in FAULTS:
-            listed = is_listed(entry.full_name, "dynamic-" * options.dynamic + suite, kind)
+            listed = bool(
+                excuse(LISTED, entry.full_name, "dynamic-" * options.dynamic + suite, kind)
+            )
             holds &= listed
             shown = "listed" if listed else f"NOT LISTED: {' '.join(detail.split())[:700]}"
             print(f"{suite} {entry.full_name} {kind}, {shown}", flush=True)
@@ -114,7 +107,9 @@ def main():
     # Seeding would break the graph, and the values of random entries are not compared anyway.
     common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     torch.set_num_threads(1)
-    entries = [entry for entry in op_db if matches(entry.full_name, " ".join(options.only) or "*")]
+    entries = [
+        entry for entry in checks.ENTRIES if matches(entry.full_name, " ".join(options.only) or "*")
+    ]
     outcomes = [run_suite(entries, suite, options) for suite in options.suites]
     return 0 if all(outcomes) else 1
 

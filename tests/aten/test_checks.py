@@ -1,4 +1,4 @@
-"""A device refuses what the CPU refuses. The `bad-arguments` suite of run_op_db.py has the rest."""
+"""A device refuses what the CPU refuses. The `bad-arguments` suite of op_db has the rest."""
 
 import math
 

@@ -8,7 +8,7 @@ from phisdk.dispatch.op import OPS
 from phisdk.torch import memory
 from phisdk.torch.aten import DECOMPOSITIONS, LOWERINGS, VIEWS
 from phisdk.torch.schemas import other_forms
-from support.op_db_suites import core_overloads
+from support.torch_device import core_overloads
 
 
 def is_composed_by_pytorch(op):

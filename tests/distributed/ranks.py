@@ -272,6 +272,18 @@ def training(device, rank, size):
             same(ours, theirs)
 
 
+def sparse_gradients(device, rank, size):
+    torch.manual_seed(0)
+    alone = nn.Embedding(9, 3, sparse=True)
+    table = nn.Embedding.from_pretrained(alone.weight.to(device), freeze=False, sparse=True)
+    parallel = nn.parallel.DistributedDataParallel(table)
+    ids = torch.tensor([[other, 7, 7] for other in range(size)])
+    parallel(ids[rank].to(device)).sin().mean().backward()
+    alone(ids).sin().mean().backward()
+    assert table.weight.grad.is_sparse
+    torch.testing.assert_close(table.weight.grad.cpu().to_dense(), alone.weight.grad.to_dense())
+
+
 def sharded(device, rank, size):
     mesh = init_device_mesh("phi", (size,))
     model, alone = network(0).to(device), network(0)

@@ -49,7 +49,7 @@ def slow(*values):
     ("place", "size"), [("sim", 4), slow("sim", 2), slow("opencl", 2), slow("opencl", 4)]
 )
 def test_collectives_then_training_then_a_killed_rank(place, size, tmp_path):
-    scenarios = "collectives training shared_batch_norm lose_a_rank"
+    scenarios = "collectives training sparse_gradients shared_batch_norm lose_a_rank"
     check_exit_codes([0] * (size - 1) + [-9], scenarios, place, tmp_path)
 
 

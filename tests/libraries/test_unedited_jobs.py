@@ -6,7 +6,6 @@ import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -125,14 +124,14 @@ def post_when_listening(server, port, path, body):
 
 
 def serve_one_request(model, messages, variables):
-    port, command = free_port(), Path(sys.executable).with_name("transformers")
+    port, command = free_port(), [sys.executable, "-m", "transformers.cli.transformers"]
     body = {"model": model, "messages": messages, "max_tokens": 6, "temperature": 0}
     options = ["--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen([command, "serve", model, *options], env=variables) as server:
+    with subprocess.Popen([*command, "serve", model, *options], env=variables) as server:
         try:
             return post_when_listening(server, port, "/v1/chat/completions", body)
         finally:
-            server.kill()
+            server.terminate()
 
 
 def test_transformers_serve_answers_from_the_device(place, on_cpu):

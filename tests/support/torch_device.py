@@ -44,3 +44,10 @@ def run_python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
+
+
+def core_overloads():
+    names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
+    parts = [name.partition(".") for space, _, name in names if space == "aten"]
+    found = [getattr(getattr(torch.ops.aten, op), form or "default") for op, _, form in parts]
+    return [op for op in found if torch.Tag.core in op.tags]

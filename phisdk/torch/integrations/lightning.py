@@ -69,7 +69,7 @@ def _adapt(connectors: Any, connector: Any, registry: Any) -> None:
 
 
 def _accelerator_class(abstract: type) -> Any:
-    class PhiAccelerator(_Accelerator, abstract):  # type: ignore[misc, valid-type]
+    class PhiAccelerator(_Accelerator, abstract):
         def __reduce__(self) -> tuple[Any, ...]:
             """`ddp_spawn` pickles it, and pickle cannot name a class that a function made."""
             return _new_accelerator, (abstract,)

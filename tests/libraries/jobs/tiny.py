@@ -1,4 +1,4 @@
-"""Small random models on disk, and how a job reports. Nothing in this folder mentions phisdk."""
+"""Small random models on disk, and how a job reports."""
 
 import os
 import sys

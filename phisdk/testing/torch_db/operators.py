@@ -1,12 +1,18 @@
 """One entry of PyTorch's op database on a device, against the same entry on the CPU."""
 
+from __future__ import annotations
+
 import itertools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_leaves, tree_map
 
+ENTRIES = op_db
 TOLERANCES = {
     torch.float16: (4e-3, 1e-3),
     torch.bfloat16: (3e-2, 1e-2),
@@ -49,11 +55,11 @@ class Incomparable(Exception):
     """The CPU itself cannot run this sample."""
 
 
-def is_plain(tensor):
+def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.is_cpu
 
 
-def replica(value, device):
+def replica(value: Any, device: torch.device) -> Any:
     """A copy on `device`, with the same strides in the same surrounding storage."""
     if isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu"):
         return device
@@ -69,7 +75,7 @@ def replica(value, device):
     return made.detach().requires_grad_(value.requires_grad)
 
 
-def arguments_on(entry, sample, device):
+def arguments_on(entry: Any, sample: Any, device: torch.device) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = tree_map(
         lambda x: replica(x, device), ([sample.input, *sample.args], sample.kwargs)
     )
@@ -81,19 +87,19 @@ def arguments_on(entry, sample, device):
     return args, kwargs
 
 
-def tensors(tree):
+def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def call_function(entry, args, kwargs):
+def call_function(entry: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return entry.op(*args, **kwargs)
 
 
-def call_in_place(entry, args, kwargs):
+def call_in_place(entry: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return entry.inplace_variant(*args, **kwargs)
 
 
-def call_with_out(entry, args, kwargs):
+def call_with_out(entry: Any, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Into outputs that have gaps between their elements."""
     made = entry.op(*args, **kwargs)
     if not all(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(made)):
@@ -103,7 +109,7 @@ def call_with_out(entry, args, kwargs):
     return outs
 
 
-def gradients_of(results, arguments, **options):
+def gradients_of(results: Any, arguments: Any, **options: Any) -> list[torch.Tensor]:
     inputs, outputs = ([t for t in tensors(x) if t.requires_grad] for x in (arguments, results))
     if not inputs or not outputs:
         raise Incomparable("nothing is differentiable")
@@ -115,11 +121,13 @@ def gradients_of(results, arguments, **options):
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
 
-def call_backward(entry, args, kwargs, **options):
+def call_backward(
+    entry: Any, args: list[Any], kwargs: dict[str, Any], **options: Any
+) -> list[torch.Tensor]:
     return gradients_of(entry.op(*args, **kwargs), (args, kwargs), **options)
 
 
-def call_backward_twice(entry, args, kwargs):
+def call_backward_twice(entry: Any, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """As a gradient penalty does."""
     return gradients_of(call_backward(entry, args, kwargs, create_graph=True), (args, kwargs))
 
@@ -137,7 +145,7 @@ CALLS = {
 }
 
 
-def channels_last(x):
+def channels_last(x: torch.Tensor) -> torch.Tensor:
     """The second dimension innermost, or for a matrix the first."""
     if x.ndim < 2:
         return x
@@ -152,8 +160,8 @@ CHANGES = {
 }
 
 
-def changed(sample, change):
-    def apply(x):
+def changed(sample: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    def apply(x: Any) -> Any:
         if not isinstance(x, torch.Tensor) or not is_plain(x):
             return x
         return change(x.detach()).requires_grad_(x.requires_grad)
@@ -161,11 +169,11 @@ def changed(sample, change):
     return sample.transform(apply)
 
 
-def is_small(sample):
+def is_small(sample: Any) -> bool:
     return all(t.numel() <= 2**16 for t in tensors((sample.input, sample.args)))
 
 
-def samples_of(entry, dtype, mode, limit):
+def samples_of(entry: Any, dtype: torch.dtype, mode: str, limit: int) -> list[Any]:
     differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     offered = {
         "gradients": differentiable,
@@ -191,20 +199,22 @@ def samples_of(entry, dtype, mode, limit):
     return [changed(sample, CHANGES[mode]) for sample in samples]
 
 
-def is_random(entry, sample):
+def is_random(entry: Any, sample: Any) -> bool:
     if entry.name == "nn.functional.multi_head_attention_forward":
         return sample.args[9] > 0
     return entry.name in UNDEFINED or sample.kwargs.get("dropout_p", 0) > 0
 
 
-def in_float64(value):
+def in_float64(value: Any) -> Any:
     narrow = (torch.float16, torch.bfloat16, torch.float32)
     if isinstance(value, torch.Tensor) and value.dtype in narrow:
         return value.detach().double().requires_grad_(value.requires_grad)
     return torch.float64 if isinstance(value, torch.dtype) and value in narrow else value
 
 
-def compare_values(got, want, exact):
+def compare_values(
+    got: torch.Tensor, want: torch.Tensor, exact: Callable[..., torch.Tensor | None]
+) -> None:
     """Close to the CPU, or else no further from the float64 result than the CPU is."""
     rtol, atol = TOLERANCES.get(want.dtype, (0, 0))
     try:
@@ -219,12 +229,12 @@ def compare_values(got, want, exact):
         raise Mismatch(" ".join(str(error).split())) from None
 
 
-def significant_strides(tensor):
+def significant_strides(tensor: torch.Tensor) -> list[int]:
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return [step for size, step in pairs if size > 1 and tensor.numel()]
 
 
-def resolve_ties(entry, sample, results):
+def resolve_ties(entry: Any, sample: Any, results: Any) -> list[torch.Tensor]:
     """Replace positions by the values at them, and an undefined order by a sorted one."""
     x, found = sample.input.detach(), list(results)
     if not x.numel() or not x.ndim or found[-1].dtype is not torch.int64:
@@ -239,12 +249,19 @@ def resolve_ties(entry, sample, results):
     return [t.cpu().sort(dim).values for t in found] if unsorted else found
 
 
-def narrowed(got, want):
+def narrowed(got: torch.Tensor, want: torch.Tensor) -> torch.dtype:
     is_wider = got.dtype is torch.float32 and want.dtype in (torch.float16, torch.bfloat16)
     return want.dtype if is_wider else got.dtype
 
 
-def compare(entry, sample, mode, actual, expected, exact):
+def compare(
+    entry: Any,
+    sample: Any,
+    mode: str,
+    actual: Any,
+    expected: Any,
+    exact: Callable[..., torch.Tensor | None],
+) -> None:
     """`actual` and `expected` are each (results, arguments after the call)."""
     ours, theirs = tree_leaves(actual[0]), tree_leaves(expected[0])
     if len(ours) != len(theirs):
@@ -276,7 +293,7 @@ def compare(entry, sample, mode, actual, expected, exact):
             raise StrideMismatch(f"strides {got.stride()}, not {want.stride()}")
 
 
-def check_error(entry, sample, device):
+def check_error(entry: Any, sample: Any, device: torch.device) -> None:
     """The device must raise what the CPU raises."""
     try:
         entry.op(sample.input, *sample.args, **sample.kwargs)
@@ -298,7 +315,7 @@ def check_error(entry, sample, device):
     raise Mismatch(f"no error, where the CPU raises {expected!r}")
 
 
-def check(entry, sample, mode, device):
+def check(entry: Any, sample: Any, mode: str, device: torch.device) -> None:
     """Raises `Mismatch`, `Incomparable` or the device's own error unless the sample is right."""
     warnings.simplefilter("ignore")
     if mode == "errors":
@@ -309,7 +326,7 @@ def check(entry, sample, mode, device):
     except Exception as error:
         raise Incomparable(f"the CPU raises {error}") from None
 
-    def exact(position):
+    def exact(position: int) -> torch.Tensor | None:
         given = tree_map(in_float64, arguments_on(entry, sample, torch.device("cpu")))
         try:
             found = itertools.chain(tensors(call(entry, *given)), tensors(given))

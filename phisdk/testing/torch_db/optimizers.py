@@ -1,5 +1,7 @@
 """One entry of PyTorch's optimizer database on a device, against the same steps on the CPU."""
 
+from __future__ import annotations
+
 import copy
 import warnings
 from functools import cache
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.testing._internal.common_optimizers import optim_db
 
-from support import op_db_checks as checks
+from phisdk.testing.torch_db import operators
 
 STEPS = 7
 """RAdam changes its rule after five."""
@@ -20,28 +22,31 @@ class Entry(NamedTuple):
 
 
 class Sample(NamedTuple):
-    options: dict
+    options: dict[str, Any]
     dtype: torch.dtype
 
-    def summary(self):
+    def summary(self) -> str:
         return str(self.options)
 
 
 ENTRIES = [Entry(info.name, info) for info in optim_db]
 
 
-def samples_of(entry, dtype, mode, limit):
+def samples_of(entry: Entry, dtype: torch.dtype, mode: str, limit: int) -> list[Any]:
     info = entry.info
-    forms = [{}] + [{form: True} for form in info.supported_impls if form != "differentiable"]
+    forms: list[dict[str, bool]] = [{}]
+    forms += [{form: True} for form in info.supported_impls if form != "differentiable"]
     cases = info.optim_inputs_func("cpu")[: limit or None]
     return [Sample(case.kwargs | form, dtype) for case in cases for form in forms]
 
 
-def trained(entry, options, device, dtype, narrow):
+def trained(
+    entry: Entry, options: Any, device: torch.device, dtype: torch.dtype, narrow: torch.dtype
+) -> list[torch.Tensor]:
     """The parameters and the optimizer's state after some steps on a quadratic loss."""
     seeded = torch.Generator().manual_seed(0)
 
-    def drawn(shape):
+    def drawn(shape: tuple[int, ...]) -> torch.Tensor:
         return torch.randn(shape, generator=seeded).to(narrow).to(device, dtype)
 
     shapes = [(3, 5), (4, 2)] + [(6,), (), (2, 3, 2)] * (entry.full_name != "Muon")
@@ -49,9 +54,9 @@ def trained(entry, options, device, dtype, narrow):
     targets = [drawn(shape) for shape in shapes]
     optimizer = entry.info.optim_cls(parameters, **copy.deepcopy(options))
 
-    def closure():
+    def closure() -> torch.Tensor:
         optimizer.zero_grad()
-        loss = sum(((x - y) ** 2).sum() for x, y in zip(parameters, targets, strict=True))
+        loss: Any = sum(((x - y) ** 2).sum() for x, y in zip(parameters, targets, strict=True))
         loss.backward()
         if entry.info.only_supports_sparse_grads:
             for x in parameters:
@@ -63,22 +68,22 @@ def trained(entry, options, device, dtype, narrow):
         if step == STEPS // 2:
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     state = [sorted(optimizer.state[x].items()) for x in parameters]
-    return [x.detach().cpu() for x in checks.tensors((parameters, state))]
+    return [x.detach().cpu() for x in operators.tensors((parameters, state))]
 
 
-def check(entry, sample, mode, device):
+def check(entry: Entry, sample: Sample, mode: str, device: torch.device) -> None:
     """Raises `Mismatch`, `Incomparable` or the device's own error unless the sample is right."""
     warnings.simplefilter("ignore")
 
-    def on(device, dtype=sample.dtype):
+    def on(device: torch.device, dtype: torch.dtype = sample.dtype) -> list[torch.Tensor]:
         return trained(entry, sample.options, device, dtype, sample.dtype)
 
     try:
-        expected = on("cpu")
+        expected = on(torch.device("cpu"))
     except Exception as error:
-        raise checks.Incomparable(f"the CPU raises {error}") from None
-    actual, exact = on(device), cache(lambda: on("cpu", torch.float64))
+        raise operators.Incomparable(f"the CPU raises {error}") from None
+    actual, exact = on(device), cache(lambda: on(torch.device("cpu"), torch.float64))
     if len(actual) != len(expected):
-        raise checks.Mismatch(f"{len(actual)} tensors, not {len(expected)}")
+        raise operators.Mismatch(f"{len(actual)} tensors, not {len(expected)}")
     for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        checks.compare_values(got, want, lambda i=i: exact()[i])
+        operators.compare_values(got, want, lambda i=i: exact()[i])

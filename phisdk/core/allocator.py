@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +15,12 @@ from phisdk.core.errors import DeviceLostError
 MIN_BLOCK = 256
 IDLE_ALLOWANCE = 64 << 20
 """Idle bytes always worth keeping. Beyond it, the cache may hold half of the peak."""
+_REMEMBERED_REQUESTS = 4096
 
 # The garbage collector does not track arrays, so a token outlives every finalizer of its cycle.
 _new_token = np.empty(()).view
 
 
-@lru_cache(4096)
 def block_size(nbytes: int) -> int:
     """Round up to one of eight sizes per power of two, so that changing shapes reuse blocks."""
     step = max(MIN_BLOCK, 1 << max(nbytes.bit_length() - 4, 0))
@@ -47,18 +45,29 @@ class Accounts(NamedTuple):
     reserved_bytes: Account = Account()
 
 
+class _Stack(list[Any]):
+    __slots__ = ()
+    popped = property(list.pop)
+    """`pop()` without a call, after which Python could raise Ctrl-C and lose the item."""
+
+
+class _Idle(_Stack):
+    """The handles of the cached blocks of one size, and how many have come back to it."""
+
+    __slots__ = ("returns", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size, self.returns = size, 0
+
+
 class _Lease(weakref.ref[Any]):
     """A block in use, and a weak reference to the token that its user holds."""
 
-    __slots__ = ("handle", "size")
+    __slots__ = ("handle", "idle")
     handle: Any
-    size: int
+    idle: _Idle
+    """Where the block goes back to."""
     __hash__ = object.__hash__
-
-
-class _Stack(list[Any]):
-    popped = property(list.pop)
-    """`pop()` without a call, after which Python could raise Ctrl-C and lose the item."""
 
 
 class CachingAllocator:
@@ -72,7 +81,8 @@ class CachingAllocator:
     def __init__(self, device: Device, wait: Callable[[], None]) -> None:
         self._device, self._wait = device, wait
         self._recycle = device.recycle if type(device).recycle is not Device.recycle else None
-        self._idle: defaultdict[int, _Stack] = defaultdict(_Stack)
+        self._idle: dict[int, _Idle] = {}
+        self._idle_by_request: dict[int, _Idle] = {}
         self._leases: dict[_Lease, int] = {}
         """The bytes that each was asked for."""
         self._ended = _Stack()
@@ -88,19 +98,16 @@ class CachingAllocator:
         lease = _Lease(token, self._end)
         if self._ended:
             self._reclaim()
-        size = block_size(nbytes)
-        idle = self._idle[size]
-        if not idle and self._idle.get(nbytes):
-            idle, size = self._idle[nbytes], nbytes
+        idle = self._idle_by_request.get(nbytes) or self._idle_for(nbytes)
         try:
-            lease.handle, lease.size = idle.popped, size
+            lease.handle, lease.idle = idle.popped, idle
             reused = True
         except IndexError:
             reused = False
         if not reused:
-            self._reserve(lease, max(nbytes, 1) if exact else size, nbytes)
+            self._reserve(lease, max(nbytes, 1) if exact else block_size(nbytes), nbytes)
         self._leases[lease] = nbytes
-        self._allocated += lease.size
+        self._allocated += lease.idle.size
         self._requested += nbytes
         if self._allocated > self._peak:
             self._peak = self._allocated
@@ -112,6 +119,16 @@ class CachingAllocator:
             self._recycle(lease.handle)
         return lease.handle, token
 
+    def _idle_of(self, size: int) -> _Idle:
+        return self._idle.setdefault(size, _Idle(size))
+
+    def _idle_for(self, nbytes: int) -> _Idle:
+        """Blocks of the rounded size, or else any that had to be made at the exact size."""
+        if len(self._idle_by_request) >= _REMEMBERED_REQUESTS:
+            self._idle_by_request.clear()
+        rounded = self._idle_by_request[nbytes] = self._idle_of(block_size(nbytes))
+        return rounded or self._idle.get(nbytes) or rounded
+
     def _reclaim(self) -> None:
         """Move the blocks whose tokens have died to the cache."""
         ended, leases = self._ended, self._leases
@@ -121,26 +138,26 @@ class CachingAllocator:
             except IndexError:  # Another thread took the last one.
                 return
             if lease in leases:  # A failed allocation has a lease too.
-                size, requested = lease.size, leases[lease]
+                idle, requested = lease.idle, leases[lease]
                 del leases[lease]
-                self._allocated -= size
+                self._allocated -= idle.size
                 self._requested -= requested
-                self._freed += size
                 self._freed_requested += requested
-                self._freed_blocks += 1
-                self._idle[size].append(lease.handle)
+                idle.returns += 1
+                idle.append(lease.handle)
 
     def _reserve(self, lease: _Lease, size: int, nbytes: int) -> None:
         if self._reserved - self._allocated > IDLE_ALLOWANCE + self._peak // 2:
             self.empty_cache()
         try:
+            lease.idle = self._idle_of(size)
             lease.handle = self._device.alloc(size)
         except Exception as error:
             # Rounding up may have crossed the device's limit on one buffer.
             if size - max(nbytes, 1) < MIN_BLOCK or isinstance(error, DeviceLostError):
                 raise
+            lease.idle = self._idle_of(nbytes)
             lease.handle, size = self._device.alloc(nbytes), nbytes
-        lease.size = size
         self._reserved += size
         if self._reserved > self._peak_reserved:
             self._peak_reserved = self._reserved
@@ -181,15 +198,17 @@ class CachingAllocator:
 
     def accounts(self) -> Accounts:
         self._reclaim()
+        stacks = list(self._idle.values())
         return Accounts(
-            Account(len(self._leases), self._peak_blocks, self._freed_blocks),
+            Account(len(self._leases), self._peak_blocks, sum(idle.returns for idle in stacks)),
             Account(self._requested, self._peak_requested, self._freed_requested),
-            Account(self._allocated, self._peak, self._freed),
+            Account(self._allocated, self._peak, sum(idle.returns * idle.size for idle in stacks)),
             Account(self._reserved_blocks, self._peak_reserved_blocks, self._returned_blocks),
             Account(self._reserved, self._peak_reserved, self._returned),
         )
 
     def reset_totals(self) -> None:
         self._reclaim()
-        self._freed = self._freed_requested = self._freed_blocks = 0
-        self._returned = self._returned_blocks = 0
+        self._freed_requested = self._returned = self._returned_blocks = 0
+        for idle in list(self._idle.values()):
+            idle.returns = 0

@@ -59,7 +59,7 @@ CUDA_PROGRAM = """
     assert torch.device("cuda", 1) == torch.device("cuda:1") == second
     x = torch.ones(2, 3)
     made = [
-        x.cuda(1), x.to("cuda:1"), x.to(device="cuda:1", dtype=torch.half), x.cuda(1).cuda(),
+        x.cuda(1), x.to("cuda:1"), x.to(device="cuda:1", dtype=torch.half),
         torch.tensor([1], device="cuda:1"), torch.arange(3, device="cuda:1"),
         torch.zeros_like(x, device="cuda:1"), x.new_ones(2, device="cuda:1"),
         torch.fft.fftfreq(4, device="cuda:1"), nn.Linear(2, 2).to("cuda:1").weight,
@@ -67,7 +67,10 @@ CUDA_PROGRAM = """
         torch.rand(2, device="cuda:1", generator=torch.Generator("cuda:1")),
     ]
     with torch.cuda.device(1):
-        made += [x.cuda(), torch.ones(1, device="cuda")]
+        made += [x.cuda(0).cuda(), torch.ones(1, device="cuda"), torch.cuda.FloatTensor(2, 3)]
+        made += [x.type(torch.cuda.LongTensor), x.type("torch.cuda.LongTensor")]
+        assert isinstance(made[-1], torch.cuda.LongTensor) and x.type() == "torch.FloatTensor"
+        assert torch.cuda.LongTensor([4, 5]).tolist() == [4, 5]
     with torch.device("cuda:1"):
         made.append(torch.ones(1))
     file = io.BytesIO()
@@ -89,10 +92,13 @@ CUDA_PROGRAM = """
     assert start.elapsed_time(end) >= 0
     assert 0 < torch.cuda.memory_allocated() < torch.cuda.get_device_properties(0).total_memory
 
+    assert torch.cuda.get_device_properties(0).major == torch.cuda.get_device_capability()[0]
+
     def function(x):
         assert x.is_cuda and torch.cuda.is_available()
         with torch.autocast("cuda", torch.bfloat16):
-            return model(x + torch.ones(3, device="cuda") + torch.ones(3).cuda()).to("cuda")
+            x = x + torch.ones(3, device="cuda") + torch.ones(3).cuda().type(x.dtype)
+            return model(x).to("cuda")
 
     compiled = torch.compile(function, fullgraph=True)(x)
     assert compiled.dtype is torch.bfloat16

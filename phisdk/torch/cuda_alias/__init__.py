@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from phisdk.core.errors import InvalidArgumentError
-from phisdk.torch.cuda_alias import names, namespace
+from phisdk.torch.cuda_alias import names, namespace, tensor_types
 from phisdk.torch.devices import RUNTIMES
 
 
@@ -15,3 +15,4 @@ def install() -> None:
             )
     names.install()
     namespace.install()
+    tensor_types.install()

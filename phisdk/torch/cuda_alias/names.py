@@ -56,9 +56,6 @@ def _translating_method(name: str) -> Callable[..., Any]:
 def _cuda(
     self: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> Any:
-    """A copy on the device, unless the tensor is there already."""
-    if device is None and self.device.type == TYPE:
-        device = self.device
     return self.to(TYPE if device is None else device, non_blocking=non_blocking, **options)
 
 

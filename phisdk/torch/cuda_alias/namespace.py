@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from phisdk.torch.devices import TYPE
 from phisdk.torch.integrations import ADAPTERS
 
 _SAME = """
-    current_device set_device device get_device_name get_device_properties synchronize
+    current_device set_device device get_device_name synchronize
     Stream Event current_stream default_stream stream set_stream is_bf16_supported
     empty_cache mem_get_info memory_allocated max_memory_allocated memory_reserved
     max_memory_reserved memory_stats memory_stats_as_nested_dict memory_summary
@@ -27,6 +28,9 @@ _CAPABILITY = (8, 0)
 """Programs ask for it to learn whether bfloat16 works, and this is the first at which it does."""
 _OTHERS: dict[str, Any] = {
     "get_device_capability": lambda device=None: _CAPABILITY,
+    "get_device_properties": lambda device=None: SimpleNamespace(
+        **vars(module.get_device_properties(device)), major=_CAPABILITY[0], minor=_CAPABILITY[1]
+    ),
     "init": lambda: None,
     "ipc_collect": lambda: None,
     "is_current_stream_capturing": lambda: False,

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phisdk.core.errors import DTypeError, InvalidArgumentError
+from phisdk.core.errors import DTypeError, InvalidArgumentError, NoKernelError
 from phisdk.core.variables import SelectedRows
 from phisdk.dispatch.fallback import fall_back
 from phisdk.ops import sparse
@@ -34,7 +34,7 @@ _WITHOUT_ARITHMETIC = """
     _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors empty.memory_format
     empty_like _indices _values indices values _nnz sparse_dim dense_dim _dimI _dimV is_coalesced
     _coalesced_ sparse_resize_ sparse_resize_and_clear_ resize_as_sparse_ zero_ clone copy_
-    copy_sparse_to_sparse_ neg neg_ neg.out abs abs_ sqrt sqrt_ isnan isinf
+    copy_sparse_to_sparse_ neg neg_ neg.out abs abs_ sqrt sqrt_ isnan isinf permute unsqueeze
 """
 """PyTorch's kernels for these reach the indices and values only through other ops."""
 
@@ -212,6 +212,8 @@ def _run(op: Overload, on_device: Any, *args: Any, **kwargs: Any) -> Any:
         except (Decline, DTypeError) as declined:
             reason = str(declined)
     form = signature(op)
+    if form.is_view:
+        raise NoKernelError(f"{op} makes a sparse view that a {TYPE} device cannot represent")
     return fall_back(form.name, call_place(form, args, kwargs), reason, _on_cpu, op, args, kwargs)
 
 

@@ -99,6 +99,7 @@ def reloaded(x):
     product=lambda x: x * x,
     in_place_product=lambda x: x.mul_(noise(3, 4).to(x.device)),
     total=lambda x: torch.sparse.sum(x, 0),
+    stacked=lambda x: torch.stack([x, x.permute(0, 1)], 2),
     norm=lambda x: x.norm(),
     rooted=lambda x: x.abs().sqrt(),
 )

@@ -7,6 +7,7 @@ import multiprocessing
 import shlex
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +73,7 @@ def _judge(entry: Any, sample: Any, suite: str, device: torch.device) -> Verdict
 
 def _work(entries: Sequence[Any], suite: str, options: Options, pipe: Any) -> None:
     """Sends a verdict for each sample, and None after each entry."""
+    warnings.simplefilter("ignore")  # Making the samples warns too.
     try:
         device = phisdk.torch.device(options.place)
     except PhiError as error:

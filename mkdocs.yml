@@ -18,6 +18,8 @@ nav:
       - dispatch.md
       - plugin-api.md
       - c-dialect.md
+      - onnx.md
+      - fused-ops.md
       - conformance.md
       - bring-up.md
       - support.md

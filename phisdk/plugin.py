@@ -31,6 +31,10 @@ from phisdk.dispatch.backend import Backend
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.discovery import hookimpl
 from phisdk.dispatch.kernel import ANY, Arg, Kernel, KernelKey, Launch
+from phisdk.dispatch.samples import Data, Sample
+from phisdk.graph.onnx.builder import OnnxNode
+from phisdk.graph.onnx.device import OnnxDevice
+from phisdk.graph.patterns import fused_op, plain_form_of
 from phisdk.graph.program import Node, Program, Value
 from phisdk.graph.regions import default_launch, kernel_of
 from phisdk.graph.workspace import plan_workspace
@@ -56,6 +60,7 @@ __all__ = [
     "CDialect",
     "CSyntax",
     "CTarget",
+    "Data",
     "DataLayout",
     "DataType",
     "Device",
@@ -73,9 +78,12 @@ __all__ = [
     "MemoryStats",
     "Node",
     "Number",
+    "OnnxDevice",
+    "OnnxNode",
     "Operand",
     "Place",
     "Program",
+    "Sample",
     "Store",
     "Tensor",
     "TensorMeta",
@@ -86,12 +94,14 @@ __all__ = [
     "default_launch",
     "errors",
     "fork_safe_lock",
+    "fused_op",
     "hookimpl",
     "host_number",
     "host_view",
     "kernel_of",
     "lower",
     "ops",
+    "plain_form_of",
     "plan_workspace",
     "scalar",
     "shapes",

@@ -16,7 +16,7 @@ jobs:
       matrix:
         python: ["3.11"]
         env: [lint, types, docs, wheel, py311-core, plugin-cpu, plugin-sim, plugin-gpu,
-              plugin-opencl, tests, oldest, opdb, slow]
+              plugin-opencl, plugin-onnxruntime, tests, oldest, opdb, slow]
         include:
           - { python: "3.12", env: py312-core }
           - { python: "3.13", env: py313-core }

@@ -17,8 +17,9 @@ from phisdk.dispatch.backend import API_VERSION
 from phisdk.dispatch.discovery import backends
 
 _TEMPLATE = Path(__file__).with_name("template")
+_KINDS = {"kernels": ("plugin.py.in", ""), "onnx": ("onnx_plugin.py.in", "[onnx]")}
+"""Each kind's module, and the extra of phisdk that it needs."""
 _FILES = {
-    "plugin.py.in": "phisdk_$name.py",
     "pyproject.toml.in": "pyproject.toml",
     "tox.ini.in": "tox.ini",
     "README.md.in": "README.md",
@@ -29,11 +30,19 @@ _FILES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the backend's name, such as acme")
+    parser.add_argument(
+        "--kind",
+        choices=_KINDS,
+        default="kernels",
+        help="kernels: memory and a kernel for each op (the default); onnx: an ONNX compiler",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     name, sdk = _checked(args.name), _sdk_requirement()
+    module, extra = _KINDS[args.kind]
     words = {
+        "extra": extra,
         "name": name,
         "Device": name.title().replace("_", "") + "Device",
         "distribution": "-".join(filter(None, ["phisdk", *name.split("_")])),
@@ -46,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         Template(target).substitute(words): Template(
             (_TEMPLATE / source).read_text("utf-8")
         ).substitute(words)
-        for source, target in _FILES.items()
+        for source, target in ({module: "phisdk_$name.py"} | _FILES).items()
     }
     _write(Path(name), files)
     if args.json:

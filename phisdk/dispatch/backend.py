@@ -35,6 +35,7 @@ class RegionCompiler:
 
     ops: frozenset[Op] | None
     compile: Callable[..., Any]
+    constant_weights: bool = False
 
 
 class Backend:
@@ -142,12 +143,18 @@ class Backend:
         finally:
             self._generating = False
 
-    def compiler(self, *, ops: Iterable[Any] | None = None) -> Callable[[_F], _F]:
-        """Register `function(ctx, program)`, which is offered whole regions made of `ops`."""
+    def compiler(
+        self, *, ops: Iterable[Any] | None = None, constant_weights: bool = False
+    ) -> Callable[[_F], _F]:
+        """Register `function(ctx, program)`, which is offered whole regions made of `ops`.
+
+        With `constant_weights`, it is called for each set of weights, and `program.scope` holds
+        their values on the host.
+        """
 
         def register(function: _F) -> _F:
             claimed = None if ops is None else frozenset(map(find_op, ops))
-            self.region_compiler = RegionCompiler(claimed, function)
+            self.region_compiler = RegionCompiler(claimed, function, constant_weights)
             if self._runtimes:
                 forget_plans()
             return function

@@ -21,6 +21,10 @@ Launch = Callable[..., Any]
 Builder = Callable[[KernelContext], Launch]
 
 
+class DeclinedError(Exception):
+    """Raised by a kernel's `supports` to decline a call and say why."""
+
+
 class Wildcard(enum.Enum):
     ANY = "any"
 
@@ -79,6 +83,8 @@ class Kernel:
         try:
             if self.supports and not self.supports(ctx):
                 return f"{getattr(self.supports, '__name__', 'supports')} declined the call"
+        except DeclinedError as declined:
+            return str(declined) or "it declined the call"
         except Exception as error:
             raise ctx.runtime.failure(f"`supports` of kernel {self.name}", error)  # noqa: B904
         return ""

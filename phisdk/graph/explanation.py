@@ -61,9 +61,8 @@ def _steps(node: Node, names: Names) -> Iterator[Launch | Transfer]:
     if not ctx.op.initializes:
         return
     if node.name == "region":
-        yield Launch(
-            ctx.place, node.name, names.call(node), "compiler", node.parts, node.source, ""
-        )
+        call = names.call(node)
+        yield Launch(ctx.place, node.name, call, "compiler", node.parts, node.source, node.note)
         return
     explained = explain_context(ctx)
     is_move = explained.choice.route == "move"

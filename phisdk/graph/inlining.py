@@ -32,12 +32,21 @@ def _parts(node: Node, mode: Mode, decomposes: Callable[[Node], bool]) -> Iterat
     elif (
         choice.function and (choice.route == "rewrite" or decomposes(node)) and _stands_alone(node)
     ):
-        inputs = [_Typed(x, repr(x)) if x.__class__ is not Value else None for x in node.inputs]
-        template = _expansion(node.ctx, choice.function, tuple(inputs))
-        for part in splice(template, node.reads, node):
+        for part in _calls_of(node, choice.function):
             yield from _parts(part, mode, decomposes)
     else:
         yield node
+
+
+def spelled_out(node: Node) -> list[Node]:
+    """The calls of its decomposition, whatever selection says; none if that cannot replace it."""
+    function = node.ctx.op.decomposition
+    return _calls_of(node, function) if function and _stands_alone(node) else []
+
+
+def _calls_of(node: Node, function: Callable[..., Any]) -> list[Node]:
+    inputs = [_Typed(x, repr(x)) if x.__class__ is not Value else None for x in node.inputs]
+    return splice(_expansion(node.ctx, function, tuple(inputs)), node.reads, node)
 
 
 def _stands_alone(node: Node) -> bool:

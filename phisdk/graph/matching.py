@@ -60,7 +60,7 @@ class Matcher:
     ) -> list[Node] | None:
         """`function(*arguments)` instead of `root`, if the op that it `needs` gets a kernel."""
         given = tuple(x.meta if type(x) is Value else x for x in arguments)
-        template = _recorded(function, given)
+        template = recorded(function, given)
         if template is None:
             return None
         new, old = template.outputs[0].meta, root.outputs[0].meta
@@ -76,7 +76,8 @@ class Matcher:
 
 
 @like_a_plan
-def _recorded(function: Callable[..., Tensor], given: tuple[Any, ...]) -> Program | None:
+def recorded(function: Callable[..., Tensor], given: tuple[Any, ...]) -> Program | None:
+    """What `function` does to tensors with the metas among `given`; None if it refuses them."""
     recorder = Recorder()
     arguments = [
         recorder.input(f"#{at}", x) if isinstance(x, TensorMeta) else x

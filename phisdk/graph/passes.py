@@ -12,6 +12,7 @@ from phisdk.graph.folding import fold, settled_buffers
 from phisdk.graph.fusion import fuse, fuses_whole
 from phisdk.graph.inlining import inline
 from phisdk.graph.layouts import choose_layouts
+from phisdk.graph.onnx.partition import claim_for_onnx
 from phisdk.graph.placement import Fallback, is_heavy, place
 from phisdk.graph.program import Buffer, Node, Program
 from phisdk.graph.recognition import recognise
@@ -35,6 +36,7 @@ def optimize(recorded: Program, mode: Mode, foldable: Container[Buffer] = ()) ->
     """`foldable` holds the results of the batch norms whose weights allow them to be folded."""
     program = fold_batch_norms(drop_common(drop_dead(recorded)), mode, foldable)
     program = drop_copies(update_in_place(recognise(program, mode)), mode)
+    program = claim_for_onnx(program, mode)
     # Other decompositions are placed whole, since the host may have a kernel for them.
     program = drop_dead(inline(claim_ops(program, mode), mode, is_heavy))
     program, fallbacks = place(program, mode)

@@ -2,74 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 
 from phisdk import ops
+from phisdk.core.tensor import Tensor
 from phisdk.dispatch.config import Mode
+from phisdk.dispatch.discovery import get_backend
+from phisdk.dispatch.samples import Sample
 from phisdk.graph import spelled_attention
-from phisdk.graph.matching import Matcher, either_way, is_number
+from phisdk.graph.matching import Matcher, either_way
+from phisdk.graph.patterns import PLUGIN_PATTERNS, Pattern
 from phisdk.graph.program import Node, Program, Value
 from phisdk.graph.redundancy import drop_dead
+from phisdk.ops._declare import require
 
 Found = list[Node] | None
+Rule = Callable[[Matcher, Node], Found]
+"""Gives the nodes that replace a node, or None."""
 
 
 def recognise(program: Program, mode: Mode) -> Program:
-    if not any(node.name in _RULES for node in program.nodes):
+    """A plugin's plain form may use the ops that a model spells, or those that we recognise."""
+    places = {node.ctx.place for node in program.nodes}
+    plugins = [x for x in PLUGIN_PATTERNS if any(get_backend(p).kernels(x.op) for p in places)]
+    theirs = _by_last_op(plugins)
+    for rules in (theirs, _own_rules(), theirs):
+        program = _apply(rules, program, mode)
+    return program
+
+
+def _apply(rules: Mapping[str, list[Rule]], program: Program, mode: Mode) -> Program:
+    if not any(node.name in rules for node in program.nodes):
         return program
     matcher, nodes = Matcher(program, mode), []
     for node in program.nodes:
-        rules = _RULES.get(node.name, ()) if matcher.can_replace(node) else ()
-        nodes += next(filter(None, (rule(matcher, node) for rule in rules)), [node])
+        candidates = rules.get(node.name, ()) if matcher.can_replace(node) else ()
+        nodes += next(filter(None, (rule(matcher, node) for rule in candidates)), [node])
     return drop_dead(program.with_nodes(nodes))
 
 
-def _rms_norm(matcher: Matcher, root: Node) -> Found:
-    """x * rsqrt(mean(x ** 2) + eps)."""
-    for x, scale in either_way(root):
-        rsqrt = matcher.exact_maker(scale, "rsqrt")
-        add = rsqrt and matcher.exact_maker(rsqrt.inputs[0], "add")
-        for variance, eps in either_way(add) if add else ():
-            mean = is_number(eps) and matcher.exact_maker(variance, "mean")
-            square = mean and matcher.exact_maker(mean.inputs[0], "square", "mul", "pow")
-            if not (mean and square and type(x) is Value and x.meta.ndim):
-                continue
-            squares = {"square": (x,), "mul": (x, x), "pow": (x, 2)}[square.name] == square.inputs
-            by_row = mean.ctx.attrs["dim"] == (x.meta.ndim - 1,) and mean.ctx.attrs["keepdim"]
-            alike = x.meta.dtype is scale.meta.dtype
-            if squares and by_row and alike and matcher.has_kernel(root, "rms_norm"):
-                arguments = x, x.meta.shape[-1:], None, eps
-                return matcher.replacement(root, ops.rms_norm, *arguments, needs="rms_norm")
-    return None
+def _by_last_op(patterns: Iterable[Pattern]) -> dict[str, list[Rule]]:
+    rules: dict[str, list[Rule]] = {}
+    for pattern in patterns:
+        rules.setdefault(pattern.outline.nodes[-1].name, []).append(pattern)
+    return rules
 
 
-def _weighted_norm(matcher: Matcher, root: Node) -> Found:
-    for normed, weight in either_way(root):
-        norm = matcher.exact_maker(normed, "rms_norm")
-        if norm and norm.inputs[1] is None and type(weight) is Value:
-            shape, eps = norm.ctx.attrs["normalized_shape"], norm.ctx.attrs["eps"]
-            if weight.meta.shape == shape and weight.meta.dtype is normed.meta.dtype:
-                arguments = norm.inputs[0], shape, weight, eps
-                return matcher.replacement(root, ops.rms_norm, *arguments, needs="rms_norm")
-    return None
+def _require_one_dtype(*tensors: Tensor) -> None:
+    require(len({x.dtype for x in tensors}) == 1, "a kernel would compute in another dtype")
 
 
-def _silu(matcher: Matcher, root: Node) -> Found:
-    for x, gate in either_way(root):
-        sigmoid = matcher.exact_maker(gate, "sigmoid")
-        if sigmoid and sigmoid.inputs[0] == x:
-            return matcher.replacement(root, ops.silu, x, needs="silu")
-    return None
+def _rms_norm(square: Callable[[Tensor], Tensor]) -> Pattern:
+    def plain(x: Tensor, eps: float) -> Tensor:
+        require(x.ndim, "a scalar has no rows")
+        return x * ops.rsqrt(ops.mean(square(x), -1, True) + eps)
+
+    def replacement(x: Tensor, eps: float) -> Tensor:
+        return ops.rms_norm(x, x.shape[-1:], None, eps)
+
+    return Pattern(ops.rms_norm.op, plain, replacement, Sample((2, 3), 1e-6))
 
 
-def _gated(matcher: Matcher, root: Node) -> Found:
-    for active, up in either_way(root):
-        gate = matcher.exact_maker(active, "silu", "gelu", "relu")
-        alike = gate and type(up) is Value and up.meta.dtype is active.meta.dtype
-        if gate and alike and matcher.has_kernel(root, "gated"):
-            name = "gelu_tanh" if gate.ctx.attrs.get("approximate") == "tanh" else gate.name
-            return matcher.replacement(root, ops.gated, gate.inputs[0], up, name, needs="gated")
-    return None
+def _weighted_norm() -> Pattern:
+    def plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        _require_one_dtype(x, weight)
+        return ops.rms_norm(x, weight.shape, None, eps) * weight
+
+    def replacement(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return ops.rms_norm(x, weight.shape, weight, eps)
+
+    return Pattern(ops.rms_norm.op, plain, replacement, Sample((2, 3), (3,), 1e-6))
+
+
+def _silu() -> Pattern:
+    def plain(x: Tensor) -> Tensor:
+        return x * ops.sigmoid(x)
+
+    return Pattern(ops.silu.op, plain, ops.silu, Sample((2, 3)), needs_own_kernel=False)
+
+
+def _gated(name: str, activation: Callable[[Tensor], Tensor]) -> Pattern:
+    def plain(gate: Tensor, up: Tensor) -> Tensor:
+        _require_one_dtype(gate, up)
+        return activation(gate) * up
+
+    return Pattern(ops.gated.op, plain, partial(ops.gated, activation=name), Sample((3,), (3,)))
 
 
 def _rotary(matcher: Matcher, root: Node) -> Found:
@@ -104,10 +122,31 @@ def _layer_norm(matcher: Matcher, root: Node) -> Found:
     return matcher.replacement(root, ops.layer_norm, *arguments, needs="layer_norm")
 
 
-_RULES: dict[str, tuple[Callable[[Matcher, Node], Found], ...]] = {
-    "mul": (_rms_norm, _weighted_norm, _silu, _gated),
-    "cat": (_rotary,),
-    "native_layer_norm": (_layer_norm,),
-    "matmul": (spelled_attention.attention,),
-    "scaled_dot_product_attention": (spelled_attention.shared_heads,),
-}
+def _max_pool(matcher: Matcher, root: Node) -> Found:
+    """Without a backward pass, nothing reads the positions."""
+    name = root.name.removesuffix("_with_indices")
+    if matcher.uses[root.outputs[1].buffer] or not matcher.has_kernel(root, name):
+        return None
+    arguments = root.inputs[0], *root.ctx.attrs.values()
+    return matcher.replacement(root, getattr(ops, name), *arguments, needs=name)
+
+
+@cache
+def _own_rules() -> dict[str, list[Rule]]:
+    activations = {name: getattr(ops, name) for name in ("silu", "gelu", "relu")}
+    activations["gelu_tanh"] = partial(ops.gelu, approximate="tanh")
+    patterns = [
+        *map(_rms_norm, (ops.square, lambda x: x * x, lambda x: x**2)),
+        _weighted_norm(),
+        _silu(),
+        *(_gated(name, activation) for name, activation in activations.items()),
+    ]
+    # These have too many spellings to list, or several results.
+    return _by_last_op(patterns) | {
+        "cat": [_rotary],
+        "native_layer_norm": [_layer_norm],
+        "max_pool2d_with_indices": [_max_pool],
+        "max_pool3d_with_indices": [_max_pool],
+        "matmul": [spelled_attention.attention],
+        "scaled_dot_product_attention": [spelled_attention.shared_heads],
+    }

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from phisdk.core.errors import KernelError, NoKernelError
 from phisdk.core.place import Place
+from phisdk.core.runtime import HOST
+from phisdk.core.transfer import move
 from phisdk.dispatch.backend import RegionCompiler
 from phisdk.dispatch.config import MODE, Mode
 from phisdk.dispatch.context import KernelContext
@@ -17,8 +20,11 @@ from phisdk.dispatch.kernel import Kernel, Launch
 from phisdk.dispatch.op import Op
 from phisdk.dispatch.params import Inputs, Operands
 from phisdk.dispatch.selection import select
+from phisdk.graph.constants import EnginesByWeights, Weights
+from phisdk.graph.inlining import spelled_out
 from phisdk.graph.program import Buffer, Drawn, Node, Program, Value
 from phisdk.graph.replay import Replay, runs_directly
+from phisdk.graph.scope import Scope
 
 Claim = Callable[[Node], bool]
 
@@ -59,8 +65,21 @@ def claim_ops(program: Program, mode: Mode) -> Program:
         if (ops := compiler.ops) is not None:
             forced = {op for op in ops if mode.forces(op.name, op.computes)}
             claim = _among(ops - forced)
+            program = _in_claimed_ops(program, place, claim, mode)
             program = _claimed(program, place, compiler, claim, mode)
     return program
+
+
+def _in_claimed_ops(program: Program, place: Place, claim: Claim, mode: Mode) -> Program:
+    """A `fused` op has no name to claim it by, so it becomes its parts if all those are claimed."""
+
+    def parts(node: Node) -> list[Node]:
+        if node.name != "fused" or not can_join(node, place) or claim(node):
+            return [node]
+        found = [] if mode.forces("fused") else spelled_out(node)
+        return found if found and all(map(claim, found)) else [node]
+
+    return program.with_nodes(part for node in program.nodes for part in parts(node))
 
 
 def _among(ops: frozenset[Op]) -> Claim:
@@ -85,16 +104,24 @@ def _compilers(program: Program) -> Iterator[tuple[Place, RegionCompiler]]:
             yield place, compiler
 
 
+def can_join(node: Node, place: Place) -> bool:
+    """Whether a region on `place` may hold it. A compiled region would repeat random numbers."""
+    local = all(value.meta.place is place for value in (*node.reads, *node.outputs))
+    return local and Drawn not in map(type, node.inputs)
+
+
+def count_touches(nodes: Sequence[Node]) -> Counter[Buffer]:
+    return Counter(x.buffer for node in nodes for x in (*node.reads, *node.outputs))
+
+
 def _claimed(
     program: Program, place: Place, compiler: RegionCompiler, claim: Claim, mode: Mode
 ) -> Program:
     def takes(node: Node) -> bool:
-        local = all(value.meta.place is place for value in (*node.reads, *node.outputs))
-        # A compiled region would repeat its random numbers.
-        return local and Drawn not in map(type, node.inputs) and claim(node)
+        return can_join(node, place) and claim(node)
 
-    stages = _stages(program.nodes, takes)
-    touches = Counter(x.buffer for node in program.nodes for x in (*node.reads, *node.outputs))
+    stages = stages_of(program.nodes, takes)
+    touches = count_touches(program.nodes)
     touches.update(program.returned())
     weights = {program.inputs[name].buffer for name in program.weights}
     lasting = {x.buffer for name, x in program.inputs.items() if name not in program.spent}
@@ -108,7 +135,7 @@ def _claimed(
     return program.with_nodes(nodes) if changed else program
 
 
-def _stages(nodes: Sequence[Node], takes: Claim) -> dict[int, list[Node]]:
+def stages_of(nodes: Sequence[Node], takes: Claim) -> dict[int, list[Node]]:
     """Claimed nodes in odd stages and others in even ones, each as early as it can be."""
     written: defaultdict[Buffer, int] = defaultdict(int)
     touched: defaultdict[Buffer, int] = defaultdict(int)
@@ -158,23 +185,63 @@ def _covering(views: list[Value]) -> Value:
     )
 
 
-def _compiled(region: Program, place: Place, compiler: RegionCompiler, mode: Mode) -> Node | None:
-    parts = [part for x in region.nodes if x.ctx.op.initializes for part in x.parts or (x.name,)]
-    if not parts:
-        return None
-    inputs, updated = tuple(region.inputs.values()), region.updated()
-    written = sum(value.buffer in updated for value in inputs)
-    outputs = tuple(value.meta for value in region.outputs)
-    dtypes, runtime = tuple(meta.dtype for meta in outputs), get_runtime(place)
-    ranges = (range(written), range(written, len(inputs)))
+def region_node(
+    place: Place,
+    members: Sequence[Node],
+    written: Sequence[Value],
+    read: Sequence[Value],
+    outputs: Sequence[Value],
+    mode: Mode,
+) -> Node:
+    """One node in place of `members`. The caller sets the attribute "launch"."""
+    inputs = (*written, *read)
+    results = tuple(value.meta for value in outputs)
+    dtypes, runtime = tuple(meta.dtype for meta in results), get_runtime(place)
+    ranges = (range(len(written)), range(len(written), len(inputs)))
     attrs: dict[str, Any] = {"launch": None, "observed": mode.observed}
     metas, op = tuple(value.meta for value in inputs), _op(len(outputs))
-    dtype = region.nodes[0].ctx.dtype
-    ctx = KernelContext(op, runtime, dtype, metas, ranges, attrs, outputs, False, dtypes)
-    try:
-        attrs["launch"] = compiler.compile(ctx, region)
-    except Exception as error:
-        raise runtime.failure("compiling a region", error, KernelError)  # noqa: B904
-    if attrs["launch"] is None:
+    dtype = members[0].ctx.dtype
+    ctx = KernelContext(op, runtime, dtype, metas, ranges, attrs, results, False, dtypes)
+    parts = [part for x in members if x.ctx.op.initializes for part in x.parts or (x.name,)]
+    return Node(ctx, inputs, tuple(outputs), members[-1].source, parts=tuple(parts))
+
+
+def _compiled(region: Program, place: Place, compiler: RegionCompiler, mode: Mode) -> Node | None:
+    inputs, updated = tuple(region.inputs.values()), region.updated()
+    written = sum(value.buffer in updated for value in inputs)
+    node = region_node(
+        place, region.nodes, inputs[:written], inputs[written:], region.outputs, mode
+    )
+    if not node.parts:
         return None
-    return Node(ctx, inputs, tuple(region.outputs), region.nodes[-1].source, parts=tuple(parts))
+    ctx = node.ctx
+    try:
+        if compiler.constant_weights:
+            ctx.attrs["launch"] = _launch_by_weights(ctx, region, compiler)
+        else:
+            ctx.attrs["launch"] = compiler.compile(ctx, region)
+    except Exception as error:
+        raise ctx.runtime.failure("compiling a region", error, KernelError)  # noqa: B904
+    return None if ctx.attrs["launch"] is None else node
+
+
+def _launch_by_weights(ctx: KernelContext, region: Program, compiler: RegionCompiler) -> Launch:
+    """Compiles on the first run with each set of weights, when their values are known."""
+    engines: EnginesByWeights[Launch] = EnginesByWeights()
+    names = dict(enumerate(region.inputs, len(region.outputs)))
+    updated = region.updated()
+    slots = [
+        at
+        for at, name in names.items()
+        if name in region.weights and region.inputs[name].buffer not in updated
+    ]
+
+    def compiled(constants: Weights, known: Launch | None) -> Launch:
+        if known:
+            return known
+        # Copies, since a launch that kept the weights themselves would never be freed.
+        values = {names[at]: move(weight, HOST) for at, weight in constants.items()}
+        program = replace(region, weights=frozenset(values), scope=Scope(values))
+        return compiler.compile(ctx, program) or default_launch(region)
+
+    return lambda *tensors: engines.get({at: tensors[at] for at in slots}, compiled)(*tensors)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from phisdk import graph
 from phisdk.core.dtype import DataType, Kind
 from phisdk.core.errors import DivisionByZeroError, InvalidArgumentError, OutOfRangeError, PhiError
 from phisdk.core.host import borrow
@@ -26,6 +27,7 @@ from phisdk.dispatch.op import Op, find_op
 from phisdk.dispatch.params import REQUIRED
 from phisdk.dispatch.selection import bind, select
 from phisdk.dispatch.tracing import placeholder
+from phisdk.graph.summary import Launch
 from phisdk.testing.given import Given, Placed
 from phisdk.testing.guards import guarding, overrun, watching
 from phisdk.testing.results import Mismatch
@@ -98,19 +100,27 @@ class Route(Observer):
 
 
 def check(
-    place: str | Place, op: Any, /, *, out: Any = None, against: str = "cpu", **arguments: Any
+    place: str | Place,
+    op: Any,
+    /,
+    *,
+    out: Any = None,
+    against: str = "cpu",
+    compiled: bool = False,
+    **arguments: Any,
 ) -> Route:
     """Call `op` on a device and on the CPU. Raise `Mismatch` unless they agree.
 
     Describe each tensor with a `Given`. `out` is one of its layouts, or the name of the argument
-    to overwrite. `against` is "cpu", "double" (the CPU in float64) or "decomposition".
+    to overwrite. `against` is "cpu", "double" (the CPU in float64) or "decomposition". With
+    `compiled`, the call is a program of one op, which the backend's compiler is offered.
     """
     place, declared = Place(place), find_op(op)
     if against not in REFERENCES:
         raise InvalidArgumentError(f"against must be one of {', '.join(REFERENCES)}")
     call, route = _Call(place, declared, arguments, out), Route()
     with guarding(get_runtime(place)), config(fallback="allow"):
-        problem = next(call.problems(against, route), "")
+        problem = next(call.problems(against, compiled, route), "")
     if problem:
         others = route.kernels.keys() - {declared.name}
         error = Mismatch(problem + (f" [ran {', '.join(route.kernels)}]" if others else ""))
@@ -126,15 +136,15 @@ class _Call:
         self.placed: dict[str, Placed] = {}
         self.error: Exception | None = None
 
-    def problems(self, against: str, route: Route) -> Iterator[str]:
+    def problems(self, against: str, compiled: bool, route: Route) -> Iterator[str]:
         try:
             expected: dict[str, Array] | PhiError = self._expected(against)
         except (OutOfRangeError, DivisionByZeroError) as refusal:
             expected = refusal
         try:
             values, outs = self._place_arguments()
-            with watching() as watched, observe(route):
-                returned = self.op.function(**values, out=outs)
+            with watching() as watched:
+                returned = (self._compiled if compiled else self._eager)(values, outs, route)
             actual = _results(self.op, values, returned)
             get_runtime(self.place).synchronize()
         except Exception as error:
@@ -159,6 +169,33 @@ class _Call:
                 "the kernel fetches its input and computes on the host; remove it, or decline "
                 "with `supports`, so that the call counts as a fallback"
             )
+
+    def _eager(self, values: Arguments, outs: Any, route: Route) -> Any:
+        with observe(route):
+            return self.op.function(**values, out=outs)
+
+    def _compiled(self, values: Arguments, outs: Any, route: Route) -> Any:
+        """Unobserved, since a compiler may decline a region while a trace is on."""
+        tensors = [placed.tensor for placed in self.placed.values()]
+
+        def function(*inputs: Tensor) -> Any:
+            recorded = dict(zip(map(id, tensors), inputs, strict=True))
+
+            def swapped(x: Any) -> Any:
+                return list(map(swapped, x)) if isinstance(x, list) else recorded.get(id(x), x)
+
+            arguments = {name: swapped(x) for name, x in values.items()}
+            return self.op.function(**arguments, out=swapped(outs))
+
+        with graph.explain() as explanation:
+            returned = graph.compile(function)(*tensors)
+        steps = [step for program in explanation.programs for step in program.steps]
+        launches = [step for step in steps if isinstance(step, Launch)]
+        route.kernels = {name: None for x in launches for name in x.parts or (x.op,)}
+        compiler = get_backend(self.place).region_compiler
+        if compiler and compiler.ops and {x.op for x in launches} == {"region"}:
+            route.name = "native"
+        return returned
 
     def _put(self, name: str, given: Given, written: bool) -> Tensor:
         name += "'" * sum(known.rstrip("'") == name for known in self.placed)

@@ -18,6 +18,8 @@ from phisdk.testing.given import Given
 
 CHECKS = {
     "runtime": "memory, copies, ordering, threads, running out of memory, leaks",
+    "programs": "with a compiler: random small programs, at several sizes and with new weights",
+    "compiled": "with a compiler: the ops that it claims, each as a compiled program",
     "samples": "each op's declared samples",
     "strides": "shifted, transposed, channels-last, gapped and expanded inputs",
     "out": "writing into a view, and in place",

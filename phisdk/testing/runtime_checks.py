@@ -24,6 +24,7 @@ from phisdk.dispatch.discovery import get_backend, get_runtime
 from phisdk.testing.calls import check
 from phisdk.testing.given import Given
 from phisdk.testing.guards import download
+from phisdk.testing.programs import programs
 from phisdk.testing.results import Mismatch
 from phisdk.tools.closeness import Array, Tolerance, difference
 
@@ -232,6 +233,7 @@ CHECKS: dict[str, list[Check]] = {
         round_trip, offsets, zero_bytes, independence, device_copies, other_devices,
         source_lifetime, ordering, threads, write_back, out_of_memory, leaks,
     ],
+    "programs": [programs],
     "large": [whole_memory, far_addresses],
 }  # fmt: skip
 BY_NAME = {function.__name__: function for group in CHECKS.values() for function in group}

@@ -16,6 +16,7 @@ from phisdk.dispatch.op import OPS, Op, find_op
 from phisdk.testing import runtime_checks
 from phisdk.testing.calls import Route, check
 from phisdk.testing.cases import Case
+from phisdk.testing.programs import has_compiler
 from phisdk.testing.results import ROUTES, Failure, Mismatch, Result
 from phisdk.testing.variants import Variants
 from phisdk.tools.closeness import Tolerance, declared
@@ -37,7 +38,8 @@ class Suite:
 
     def names(self, ops: Collection[str], dtypes: Collection[str]) -> list[str]:
         """Runtime checks, then each op in each dtype that both it and the device take."""
-        groups = [group for name, group in runtime_checks.CHECKS.items() if name in self.checks]
+        chosen = set(self.checks) - (set() if has_compiler(self.place) else {"programs"})
+        groups = [group for name, group in runtime_checks.CHECKS.items() if name in chosen]
         names = [f"runtime/{function.__name__}" for group in groups for function in group]
         if set(self.checks) <= set(runtime_checks.CHECKS):
             return names
@@ -105,14 +107,21 @@ class Suite:
             yield case.label, case.script(self.place, op), partial(self._run_case, op, case)
 
     def _cases(self, op: Op, dtype: DataType, routes: Counter[str]) -> Iterator[Case]:
-        variants = self._variants(op)[dtype]
+        variants, compiler = self._variants(op)[dtype], self.backend.region_compiler
+        samples = [Case(label, [arguments]) for label, arguments in variants.samples.items()]
+        claimed = compiler and compiler.ops
+        compiles = "compiled" in self.checks and has_compiler(self.place)
+        # A compiler of any op runs the kernels that the eager cases try, so a few cases will do.
+        by_name = compiles and op in (claimed or ())
         if "samples" in self.checks:
-            yield from (Case(label, [arguments]) for label, arguments in variants.samples.items())
+            yield from samples
+        if by_name or (compiles and not claimed and variants.thorough):
+            yield from map(_compiled, samples)
         if set(routes) == {"fallback"}:
             return  # The other cases would compare the reference with itself.
-        yield from variants.cases(
-            {"hazards"} & {*self.checks} if variants.promotes else self.checks
-        )
+        checks = {"hazards"} & {*self.checks} if variants.promotes else self.checks
+        for case in variants.cases(checks):
+            yield from [case, _compiled(case)] if by_name else [case]
 
     def _variants(self, op: Op) -> dict[DataType, Variants]:
         """Each of the op's kernels, and its decomposition, is tried thoroughly in one dtype."""
@@ -135,6 +144,11 @@ class Suite:
             if case.may_refuse and isinstance(error.__cause__, LimitError):
                 return None
             raise
+
+
+def _compiled(case: Case) -> Case:
+    calls = [{**arguments, "compiled": True} for arguments in case.calls]
+    return Case(f"{case.label}, compiled", calls, case.may_refuse)
 
 
 def _validate_declarations(backend: Backend) -> None:

@@ -44,7 +44,9 @@ class Variants:
         """None if the op or the device does not take such arguments."""
         if any(given.dtype not in self.stored for given in givens(arguments)):
             return None
-        call = {name: v for name, v in arguments.items() if name not in ("out", "against")}
+        call = {
+            name: v for name, v in arguments.items() if name not in ("out", "against", "compiled")
+        }
         try:
             return context_of(self.op, call, self.place)
         except PhiError:

@@ -11,6 +11,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from phisdk.core import errors
+from phisdk.core.place import Place
+from phisdk.dispatch.discovery import get_runtime
+from phisdk.graph.onnx.device import OnnxDevice
 from phisdk.torch.arguments import tensors_in
 from phisdk.torch.compile import _private, checkpointing
 from phisdk.torch.compile.fragment import Fragment
@@ -45,18 +48,21 @@ class CompiledGraph:
             if node.op == "get_attr"
         }
         self._weights = {self._inputs[position] for position in weights} | self._constants.keys()
+        lowered = [node.meta.get("val") for node in self._cutter.lowered]
         self._sizes = [
             (position, symbols, set[int]())
             for position, node in enumerate(self._inputs)
             if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
             and len(symbols := _private.symbols_of(node.meta["val"])) == 1
         ]
+        if any(map(_runs_onnx, {memory.place_of(x.device) for x in tensors_in(lowered)})):
+            # One engine serves every size there, and a cut would only make more to compile.
+            self._sizes = []
         self._complex = [
             (position, traced.is_conj())
             for position, node in enumerate(self._inputs)
             if isinstance(traced := node.meta.get("val"), torch.Tensor) and traced.is_complex()
         ]
-        lowered = [node.meta.get("val") for node in self._cutter.lowered]
         self._unwatched = memory.unwatched(tensors_in(lowered))
         self._restless: frozenset[str] = frozenset()
         self._fragments: dict[str, Fragment] = {}
@@ -123,6 +129,10 @@ class CompiledGraph:
             return None
         fragment = Fragment(piece, self._weights, self._memory, self._spends)
         return self._fragments.setdefault(fragment.key, fragment)
+
+
+def _runs_onnx(place: Place) -> bool:
+    return isinstance(get_runtime(place).device, OnnxDevice)
 
 
 def _with_other_conjugate_bit(x: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from phisdk.ops.creation import copy, copy_
 from phisdk.torch.arguments import map_tensors
 from phisdk.torch.aten import LOWERINGS, READS_DATA, VIEWS, Decline
 from phisdk.torch.aten._arguments import empty_strided
-from phisdk.torch.compile import attention
+from phisdk.torch.compile import attention, custom_ops
 from phisdk.torch.compile.expectations import Expected
 from phisdk.torch.compile.memory import Memory
 from phisdk.torch.compile.random import stream_of
@@ -65,7 +65,10 @@ class Unlowered(Exception):
 
 
 def lowering_of(target: Any) -> Callable[..., Any] | None:
-    return None if target in READS_DATA else LOWERINGS.get(target, attention.LOWERINGS.get(target))
+    if target in READS_DATA:
+        return None
+    tables = LOWERINGS, attention.LOWERINGS, custom_ops.LOWERINGS
+    return next((table[target] for table in tables if target in table), None)
 
 
 @cache

@@ -1,0 +1,1 @@
+"""Programs as ONNX, for devices that have only a graph compiler."""

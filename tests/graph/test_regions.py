@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import phisdk
 from phisdk import errors, graph, ops
+from phisdk.dispatch.op import OPS
 from phisdk.plugin import default_launch, host_view, plan_workspace
+from phisdk.testing.suite import Suite
 from support.plugins import toy, view
-from support.programs import assert_close, native, randn
+from support.programs import assert_close, compiled, launched, native, randn
 
 _NUMPY = {"matmul": np.matmul, "relu": lambda x: np.maximum(x, 0)}
 
@@ -146,3 +149,54 @@ def test_a_backend_registered_again_under_one_name_starts_afresh():
             assert result.tolist() == [1, 1, 1]
         finally:
             phisdk.unregister_backend("toy")
+
+
+def test_a_compiler_of_constant_weights_never_runs_stale_ones(vendor):
+    def build_in(ctx, program):
+        values = {name: program.scope[name].numpy() for name in program.weights}
+
+        def launch(out, *tensors):
+            pairs = zip(program.inputs, tensors, strict=True)
+            x, weight = (values[name] if name in values else view(t) for name, t in pairs)
+            view(out)[...] = x @ weight
+
+        return launch
+
+    _, offered = vendor(build_in, ops=[ops.matmul], constant_weights=True)
+    x, *weights = randn((2, 3), (3, 3), (3, 3))
+    tensors, scope = native(weights, "toy"), graph.Scope()
+    run = graph.compile(lambda x: x @ scope["weight"], scope=scope)
+    for at in (0, 1, 0):
+        scope["weight"] = tensors[at]
+        assert_close(run(*native([x], "toy")), x @ weights[at])
+    ops.copy_(tensors[0], tensors[1])
+    assert_close(run(*native([x], "toy")), x @ weights[1])
+    assert len(offered) == 3
+
+
+def test_a_compiler_of_every_listed_op_is_never_left_a_fused_node(vendor, phi):
+    def function(x, i):
+        y = F.group_norm(F.mish(F.hardswish(x)), 2)
+        return F.interpolate(y, scale_factor=2.0, mode="bilinear")[i, i]
+
+    listed = [name for name in OPS if name != "fused"]
+    _, offered = vendor(lambda ctx, program: default_launch(program), ops=listed)
+    (x,), i = randn((2, 4, 3, 3)), torch.tensor([1, -2])
+    result, launches = launched(compiled(function), x.to(phi("toy")), i.to(phi("toy")))
+    assert_close(result, function(x, i))
+    assert set(launches) == {"region"}
+    assert not any("fused" in names for names in offered)
+
+
+@pytest.mark.parametrize("fault", ["raises", "wrong", None])
+@pytest.mark.parametrize("name", ["relu/float32", "runtime/programs"])
+def test_the_kit_runs_a_compiler(vendor, name, fault):
+    def compiler(ctx, program):
+        if fault == "raises":
+            raise ValueError("out of tiles")
+        return (lambda out, *_: view(out).fill(7)) if fault else interpret(ctx, program)
+
+    vendor(compiler, ops=[ops.relu])
+    suite = Suite(phisdk.Place("toy"), ["samples", "compiled", "programs"])
+    assert name in suite.names((), ["float32"] if "relu" in name else ())
+    assert suite.run(name, lambda *_: None).ok == (fault is None)

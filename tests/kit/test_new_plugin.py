@@ -34,6 +34,16 @@ def test_the_generated_plugin_conforms(tmp_path, capsys):
     assert (statuses["relu/float32"], statuses["exp/float32"]) == ("native", "fallback")
 
 
+def test_the_generated_onnx_plugin_conforms(tmp_path):
+    pytest.importorskip("onnx")
+    assert main(["new-plugin", "npu", "--kind", "onnx"]) == 0
+    path = link_project(tmp_path / "npu", tmp_path / "site")
+    done = command("conform", "npu", "--ops", "relu", "exp", "--json", path=path)
+    statuses = {result["name"]: result["status"] for result in json.loads(done.stdout)["results"]}
+    assert done.returncode == 0
+    assert (statuses["relu/float32"], statuses["exp/float32"]) == ("native", "fallback")
+
+
 @pytest.mark.parametrize(
     "name",
     [

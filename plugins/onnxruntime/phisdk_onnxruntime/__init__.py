@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import platform
 import tempfile
@@ -47,6 +48,10 @@ class Provider(OnnxDevice):
         super().__init__(index)
         self.provider, self.types = providers()[index], kernel_types()
         self.allowed = set(os.environ.get("PHISDK_ONNXRUNTIME_OPS", "").replace(",", " ").split())
+        if unknown := sorted(self.allowed - self.types.keys()):
+            raise ValueError(f"PHISDK_ONNXRUNTIME_OPS names {unknown[0]}, which is no ONNX op")
+        self.options = json.loads(os.environ.get("PHISDK_ONNXRUNTIME_OPTIONS") or "{}")
+        self.fixed_shapes = self.provider == "QNNExecutionProvider"
         if self.provider == CPU:
             # An optimized model is laid out for the vector width of the machine that made it.
             vectors = np.show_config("dicts")["SIMD Extensions"]
@@ -101,7 +106,10 @@ class Provider(OnnxDevice):
             options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         for name, value in settings.items():
             setattr(options, name, value)
-        return ort().InferenceSession(serialized, options, [self.provider])
+        session = ort().InferenceSession(serialized, options, [self.provider], [self.options])
+        if self.provider not in session.get_providers():
+            raise RuntimeError(f"ONNX Runtime could not start {self.provider}")
+        return session
 
 
 backend = Backend("onnxruntime", Provider, api=1)

@@ -119,7 +119,8 @@ class Pattern:
         if not pairs:
             yield match
             return
-        for extended in self._input(matcher, *pairs[0], match):
+        formal, actual = pairs[0]
+        for extended in self._input(matcher, formal, actual, match):
             yield from self._inputs(matcher, pairs[1:], extended)
 
     def _input(self, matcher: Matcher, formal: Any, actual: Any, match: _Match) -> Iterator[_Match]:

@@ -14,7 +14,7 @@ from phisdk.dispatch.backend import Backend
 from phisdk.dispatch.discovery import get_backend, get_runtime
 from phisdk.dispatch.op import OPS, Op, find_op
 from phisdk.testing import runtime_checks
-from phisdk.testing.calls import Route, check
+from phisdk.testing.calls import Arguments, Route, check
 from phisdk.testing.cases import Case
 from phisdk.testing.programs import has_compiler
 from phisdk.testing.results import ROUTES, Failure, Mismatch, Result
@@ -147,7 +147,7 @@ class Suite:
 
 
 def _compiled(case: Case) -> Case:
-    calls = [{**arguments, "compiled": True} for arguments in case.calls]
+    calls: list[Arguments] = [{**arguments, "compiled": True} for arguments in case.calls]
     return Case(f"{case.label}, compiled", calls, case.may_refuse)
 
 

@@ -34,7 +34,7 @@ def providers() -> list[str]:
 
 def kernel_types() -> dict[str, set[str]]:
     """The types that each op has a CPU kernel for, on which every provider falls back."""
-    types = defaultdict(set)
+    types: defaultdict[str, set[str]] = defaultdict(set)
     for kernel in ort().capi.onnxruntime_pybind11_state.get_all_opkernel_def():
         first, last = kernel.version_range
         if kernel.provider == CPU and not kernel.domain and first <= OnnxDevice.opset <= last:

@@ -36,7 +36,7 @@ _OTHERS: dict[str, Any] = {
     "is_current_stream_capturing": lambda: False,
     "reset_max_memory_allocated": module.reset_peak_memory_stats,
 }
-_NOT_MISLED = {"torch", "triton", "phisdk", "bitsandbytes", *(n.split(".")[0] for n in ADAPTERS)}
+_NOT_MISLED = {"torch", "bitsandbytes", *(name.partition(".")[0] for name in ADAPTERS)}
 """These would go on to load CUDA's libraries, and they find the phi device under its own name."""
 
 
@@ -46,7 +46,9 @@ def _for_programs(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Calla
     @functools.wraps(theirs)
     def answer(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.partition(".")[0] in _NOT_MISLED and caller != _private.DYNAMO_CALLS:
+        package = caller.partition(".")[0]
+        must_know = package in _NOT_MISLED or package.startswith("phisdk")
+        if must_know and caller != _private.DYNAMO_CALLS:
             return theirs(*args, **kwargs)
         return ours(*args, **kwargs)
 

@@ -136,6 +136,15 @@ class _Altered:
         return getattr(self._original, name)
 
 
+def _time_of_change(change: int, event: Any, callers: Sequence[Any]) -> int:
+    """PyTorch charges a change in memory to every range that holds its time."""
+    if not callers:
+        return event.start_ns()
+    if change < 0:
+        return callers[0].start_ns() - 1  # A release is older than the op that noticed it.
+    return callers[-1].start_ns() + 1  # Inside the op, but outside the Python frames that run it.
+
+
 def _with_device_events(events: Sequence[Any]) -> Iterator[Any]:
     callers: dict[int, list[Any]] = {}
     for event in sorted(events, key=lambda event: (event.start_ns(), -event.end_ns())):
@@ -144,15 +153,14 @@ def _with_device_events(events: Sequence[Any]) -> Iterator[Any]:
             stack.pop()
         mark = _Mark.named(event.name())
         if mark is None:
-            if event.correlation_id() and not event.is_python_function():
+            if event.correlation_id():  # Python frames have none.
                 stack.append(event)
             yield event
             continue
         where = {"device_type": DeviceType.PrivateUse1, "device_index": mark.device}
         if mark.kind == _MEMORY:
             change = int(mark.text.split()[0])
-            # A release is older than the op that noticed it, so it is not that op's.
-            when = stack[0].start_ns() - 1 if change < 0 and stack else event.start_ns()
+            when = _time_of_change(change, event, stack)
             yield _Altered(event, name=_MEMORY_EVENT, nbytes=change, start_ns=when, **where)
         else:
             caller = stack[-1].correlation_id() if stack else 0

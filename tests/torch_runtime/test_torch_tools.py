@@ -24,10 +24,12 @@ def profiled(device, **options):
 
 
 @pytest.mark.parametrize(
-    "activities", [None, [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]], ids=str
+    "options",
+    [{}, {"activities": [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1], "with_stack": True}],
+    ids=["default", "listed"],
 )
-def test_the_profiler_gives_each_op_its_kernels_and_memory(second_device, activities):
-    recorded = profiled(second_device, activities=activities, profile_memory=True)
+def test_the_profiler_gives_each_op_its_kernels_and_memory(second_device, options):
+    recorded = profiled(second_device, profile_memory=True, **options)
     on_device = [e for e in recorded.events() if e.device_type is DeviceType.PrivateUse1]
     assert [(e.name, e.device_index) for e in on_device] == [
         (name, second_device.index) for name in ("sim::matmul", "sim::relu", "Memcpy sim:1 to cpu")
@@ -36,7 +38,9 @@ def test_the_profiler_gives_each_op_its_kernels_and_memory(second_device, activi
     assert rows["aten::mm"].self_device_time_total == rows["sim::matmul"].device_time_total > 0
     taken = [rows[f"aten::{op}"].self_device_memory_usage for op in ("mm", "relu", "empty")]
     assert taken == [KIB, KIB, 4 * KIB]
-    assert rows["[memory]"].device_memory_usage == -5 * KIB
+    # Releases belong to no op: they are under "[memory]", or under the Python frame that made them.
+    elsewhere = [row for name, row in rows.items() if not name.startswith("aten::")]
+    assert sum(row.self_device_memory_usage for row in elsewhere) == -5 * KIB
     assert "Self PHI time total" in recorded.key_averages().table()
 
 

@@ -38,10 +38,12 @@ def test_the_profiler_gives_each_op_its_kernels_and_memory(second_device, option
     assert rows["aten::mm"].self_device_time_total == rows["sim::matmul"].device_time_total > 0
     taken = [rows[f"aten::{op}"].self_device_memory_usage for op in ("mm", "relu", "empty")]
     assert taken == [KIB, KIB, 4 * KIB]
-    # Releases belong to no op: they are under "[memory]", or under the Python frame that made them.
-    elsewhere = [row for name, row in rows.items() if not name.startswith("aten::")]
-    assert sum(row.self_device_memory_usage for row in elsewhere) == -5 * KIB
     assert "Self PHI time total" in recorded.key_averages().table()
+
+
+def test_released_memory_is_listed_apart_from_the_ops(second_device):
+    rows = {row.key: row for row in profiled(second_device, profile_memory=True).key_averages()}
+    assert rows["[memory]"].device_memory_usage == -5 * KIB
 
 
 def test_a_chrome_trace_has_a_track_for_the_device(second_device, tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from phisdk.core.locks import fork_safe_lock
@@ -18,6 +19,9 @@ STABLE_RUNS = 32
 """After this many runs without a change, a weight counts as constant again."""
 
 Weights = Mapping[int, Tensor]
+
+# These are read for every weight on every run.
+_SHARED, _VERSION, _VIEW = attrgetter("shared"), attrgetter("version"), attrgetter("offset", "meta")
 
 
 class _Built(Generic[_E]):
@@ -63,26 +67,28 @@ class EnginesByWeights(Generic[_E]):
         with self._lock:
             if self._variable:
                 self._watch_variables(weights)
-            constants, key = self._constants(weights)
+            constants, key, versions = self._constants(weights)
             built = self._built.get(key)
-            versions = [x.storage.version for x in constants.values()]
             if built is None or built.engine is None or built.versions != versions:
                 self._drop_stale()
-                constants, key = self._constants(weights)
-                built = self._built.get(key) or _Built(constants)
+                constants, key, _ = self._constants(weights)
+                built = self._built.setdefault(key, _Built(constants))
             engine = built.engine = update(constants, built.engine)
             built.runs += 1
-            self._built[key] = built
             return engine
 
-    def _constants(self, weights: Weights) -> tuple[Weights, Hashable]:
-        """Memory that is shared with other libraries can change unseen."""
-        constants = {
-            at: x for at, x in weights.items() if not (x.storage.shared or at in self._variable)
-        }
-        return constants, tuple(
-            [(at, id(x.storage), x.offset, x.meta) for at, x in constants.items()]
-        )
+    def _constants(self, weights: Weights) -> tuple[Weights, Hashable, list[int]]:
+        """Those that can be built in, what tells them from all others, and their versions.
+
+        Memory that is shared with other libraries can change unseen.
+        """
+        storages = [x.storage for x in weights.values()]
+        if self._variable or any(map(_SHARED, storages)):
+            pairs = zip(weights.items(), storages, strict=True)
+            weights = {at: x for (at, x), y in pairs if not (y.shared or at in self._variable)}
+            storages = [x.storage for x in weights.values()]
+        key = (*weights, *map(id, storages), *map(_VIEW, weights.values()))
+        return weights, key, list(map(_VERSION, storages))
 
     def _drop_stale(self) -> None:
         changed: set[int] = set()

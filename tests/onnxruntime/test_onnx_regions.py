@@ -152,6 +152,20 @@ def test_a_bad_index_raises_and_writes_nothing(device, index):
     assert total.tolist() == [[0, 0]]
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, graph.compile])
+def test_where_keeps_the_sign_of_zero(device, wrap):
+    def function(mask, x, y, library=ops):
+        choices = (x, y), (y, x), (x, 1.0), (-0.0, y)
+        return tuple(1 / library.where(mask, *pair) for pair in choices)
+
+    given = (
+        torch.tensor([True, False, True]),
+        torch.tensor([-0.0, 2, 0]),
+        torch.tensor([3, -0.0, 4]),
+    )
+    assert_close(wrap(function)(*native(given, PLACE)), function(*given, torch))
+
+
 def test_ops_without_a_name_of_their_own_join_the_region(device):
     def function(x, i):
         y = F.group_norm(F.mish(F.hardswish(x)), 2)

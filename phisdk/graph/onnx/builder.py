@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,6 +105,18 @@ class Builder:
 
         made = self.widening(make, *inputs[len(conditions) :])
         return made if compares else self.cast(made, inputs[-1].dtype)
+
+    def where(self, condition: OnnxNode, x: OnnxNode, y: OnnxNode) -> OnnxNode:
+        """Also for a device whose Where is exact only when its first choice is a number."""
+        try:
+            return self.elementwise("Where", condition, x, y)
+        except DeclinedError:
+            opposite, one = self.elementwise("Not", condition), number(1, x.dtype)
+        if y.op_type == NUMBER:
+            with contextlib.suppress(DeclinedError):
+                return self.elementwise("Where", opposite, y, x)
+        x_or_one = self.elementwise("Where", opposite, one, x)
+        return self.elementwise("Mul", x_or_one, self.elementwise("Where", condition, one, y))
 
     def widening(self, make: Callable[..., OnnxNode], *inputs: OnnxNode) -> OnnxNode:
         """`make(*inputs)` in the first dtype that holds them exactly and that the device takes."""

@@ -67,7 +67,11 @@ class CompiledGraph:
         self._shared: SharedGraph = device.graphs.setdefault(key, SharedGraph(structure))
         self.sources = list(sources.values())
         self._slots = {at: slot for slot, at in enumerate(sources)}
-        self.weights = [at for at in sources if structure.entries[at].op_type == WEIGHT]
+        self._weights = [
+            (at, slot)
+            for at, slot in self._slots.items()
+            if structure.entries[at].op_type == WEIGHT
+        ]
         self._checks = [(x.passed.shape, x.error, x.message) for x in checks]
         self._names = [f"output{at}" for at in range(len(structure.outputs))]
         self._covered_by: SymbolicSizes | None = None
@@ -80,7 +84,7 @@ class CompiledGraph:
 
         Outputs must be contiguous, and apart from the inputs.
         """
-        weights = {at: tensors[self._slots[at]] for at in self.weights}
+        weights = {at: tensors[slot] for at, slot in self._weights}
         engine = self._shared.engines.get(weights, self._covering)
         inputs = {name: self._input(at, given) for name, at in engine.inputs.items()}
         verdicts = [np.empty(shape, np.int32) for shape, _, _ in self._checks]

@@ -14,7 +14,7 @@ from phisdk.ops import scalar as s
 from phisdk.ops.scalar import Expr, Formula
 
 _SAME_NAME = """add sub mul div neg abs exp log sqrt sin cos tan asin acos atan sinh cosh tanh asinh
-    acosh atanh erf floor ceil round where"""
+    acosh atanh erf floor ceil round"""
 _OP_TYPES = {name: name.title() for name in _SAME_NAME.split()} | {
     "maximum": "Max",
     "minimum": "Min",
@@ -89,11 +89,17 @@ class FormulaTranslator:
             return graph.elementwise(_LOGICAL_OP_TYPES[kind], *args)
         if dtype is DataType.bool and kind in ("lt", "le"):
             args = [graph.cast(x, DataType.int32) for x in args]
+        if kind == "where":
+            return graph.where(*args)
         if kind in _OP_TYPES:
             return graph.elementwise(_OP_TYPES[kind], *args)
         match kind, dtype.is_float:
-            case "pow", _:
-                return self._power(*args)
+            case "pow", _ if args[1].op_type == NUMBER and args[1].content == 2:
+                return graph.elementwise("Mul", args[0], args[0])
+            case "pow", True:
+                return graph.elementwise("Pow", *args)
+            case "pow", False:
+                return self._node(_integer_power(*expr.args))
             case "fmod", True:
                 return graph.elementwise("Mod", *args, fmod=1)
             case "fmod", False:
@@ -130,20 +136,6 @@ class FormulaTranslator:
             total = graph.node("Gather", [sums, constant([0])], shape, axis=axis)
         return graph.cast(total, x.dtype)
 
-    def _power(self, x: OnnxNode, y: OnnxNode) -> OnnxNode:
-        graph = self._graph
-        exponent = y.content.item() if y.op_type == NUMBER else None
-        if x.dtype.is_float:
-            return graph.elementwise(*(("Mul", x, x) if exponent == 2 else ("Pow", x, y)))
-        # ONNX allows an integer power to round as a float does.
-        if exponent is None or exponent < 0:
-            raise DeclinedError("ONNX has no exact integer power")
-        result = number(1, x.dtype)
-        for bit in f"{exponent:b}":
-            result = graph.elementwise("Mul", result, result)
-            result = graph.elementwise("Mul", result, x) if bit == "1" else result
-        return result
-
     def _integer_quotient(self, x: Expr, y: Expr) -> OnnxNode:
         """A processor traps on a zero divisor, and on the lowest integer divided by -1."""
         graph, divisor = self._graph, self._node(y)
@@ -177,6 +169,15 @@ class FormulaTranslator:
         return graph.cast(shifted, expr.dtype)
 
 
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """By repeated squaring, since ONNX lets an integer Pow round as a float does."""
+    result, square = s.const(1).to(x.dtype), x
+    for bit in range(int(y.dtype.limits[1]).bit_length()):
+        result = s.where((y & (1 << bit)).ne(0), result * square, result)
+        square = square * square
+    return s.where((y < 0) & abs(x).ne(1), 0, result)
+
+
 def _at_most_largest(count: Expr) -> Expr:
     return s.where(count > _LARGEST_SHIFT, _LARGEST_SHIFT, count)
 
@@ -187,4 +188,4 @@ def with_nan(
     """`result`, and NaN wherever `maximum` meets a NaN of `x`. ONNX leaves that open."""
     found = maximum(graph.cast(graph.elementwise("IsNaN", x), x.dtype))
     is_nan = graph.cast(found, DataType.bool)
-    return graph.elementwise("Where", is_nan, number(math.nan, x.dtype), result)
+    return graph.where(is_nan, number(math.nan, x.dtype), result)

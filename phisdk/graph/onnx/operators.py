@@ -198,7 +198,7 @@ def _checked_index(reader: Reader, value: Value, size: int) -> OnnxNode:
     bounds = graph.elementwise("LessOrEqual", zero, index), graph.elementwise("Less", index, end)
     inside = graph.elementwise("And", *bounds)
     graph.check(inside, OutOfRangeError, "an index is out of bounds")
-    return graph.expand(graph.elementwise("Where", inside, index, zero), value.meta.shape)
+    return graph.expand(graph.where(inside, index, zero), value.meta.shape)
 
 
 @_translates("gather")
@@ -256,7 +256,7 @@ def _argsort(reader: Reader, ctx: KernelContext, value: Value) -> OnnxNode:
         return graph.widening(order_of, x)
     # TopK is stable but has no order for NaN, so a second pass moves those to their end.
     is_nan = graph.elementwise("IsNaN", x)
-    order = order_of(graph.elementwise("Where", is_nan, number(0, x.dtype), x))
+    order = order_of(graph.where(is_nan, number(0, x.dtype), x))
     return taken(order, order_of(taken(graph.cast(is_nan, x.dtype), order)))
 
 
@@ -283,7 +283,7 @@ def _attention(reader: Reader, ctx: KernelContext, *values: Any) -> OnnxNode:
     weights = graph.node("Softmax", [scores], scores.shape, axis=-1)
     if not attrs["as_written"]:
         hidden = _is_all_hidden(graph, scores)
-        weights = graph.elementwise("Where", hidden, number(0, dtype), weights)
+        weights = graph.where(hidden, number(0, dtype), weights)
     return product(weights, value)
 
 
@@ -293,14 +293,14 @@ def _masked(reader: Reader, ctx: KernelContext, scores: OnnxNode, value: Value |
     if mask and mask.dtype is not DataType.bool:
         scores = graph.elementwise("Add", scores, graph.cast(mask, scores.dtype))
     elif mask and ctx.attrs["as_written"]:
-        scores = graph.elementwise("Where", mask, scores, hidden)
+        scores = graph.where(mask, scores, hidden)
     elif mask:
-        bias = graph.elementwise("Where", mask, number(0, scores.dtype), hidden)
+        bias = graph.where(mask, number(0, scores.dtype), hidden)
         scores = graph.elementwise("Add", scores, bias)
     if ctx.attrs["is_causal"]:
         row, column = (graph.positions(scores.shape[dim - 2], dim, 2) for dim in (0, 1))
         visible = graph.elementwise("LessOrEqual", column, row)
-        scores = graph.elementwise("Where", visible, scores, hidden)
+        scores = graph.where(visible, scores, hidden)
     return scores
 
 

@@ -18,8 +18,6 @@ from phisdk.plugin import Backend, OnnxDevice, OnnxNode, hookimpl
 CPU = "CPUExecutionProvider"
 REMOTE = {"AzureExecutionProvider"}
 HEAVY = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-THROUGH_FLOATS = {"ReduceSum", "ReduceProd"}
-"""ONNX Runtime rounds or saturates these on large integers."""
 
 
 def ort() -> Any:
@@ -41,6 +39,16 @@ def kernel_types() -> dict[str, set[str]]:
             known = kernel.type_constraints
             types[kernel.op_name].update(known.get("T") or known.get("T1") or known.get("V") or ())
     return types
+
+
+def is_exact(node: OnnxNode) -> bool:
+    """ONNX Runtime loses a NaN in the first case, a zero's sign in the next, and then digits."""
+    if node.op_type == "LogSoftmax":
+        return node.dtype.name != "float64"
+    if node.op_type == "Where" and node.dtype.is_float:
+        chosen = node.inputs[1]
+        return chosen.op_type == "number" and str(chosen.content) != "-0.0"
+    return node.dtype.is_float or node.op_type not in ("ReduceSum", "ReduceProd")
 
 
 class Provider(OnnxDevice):
@@ -70,7 +78,7 @@ class Provider(OnnxDevice):
         name = {"float32": "float", "float64": "double"}.get(dtype.name, dtype.name)
         has_kernel = f"tensor({name})" in self.types[node.op_type]
         allowed = not self.allowed or node.op_type in self.allowed
-        return has_kernel and allowed and (dtype.is_float or node.op_type not in THROUGH_FLOATS)
+        return has_kernel and allowed and is_exact(node)
 
     def compile(self, model: Any) -> Any:
         """Only the CPU provider's work can be saved as a model."""
@@ -106,7 +114,14 @@ class Provider(OnnxDevice):
             options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         for name, value in settings.items():
             setattr(options, name, value)
-        session = ort().InferenceSession(serialized, options, [self.provider], [self.options])
+        # That fusion would undo the form of Where that `is_exact` asks for.
+        session = ort().InferenceSession(
+            serialized,
+            options,
+            [self.provider],
+            [self.options],
+            disabled_optimizers={"NotWhereFusion"},
+        )
         if self.provider not in session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not start {self.provider}")
         return session

@@ -21,6 +21,8 @@ class Span(NamedTuple):
     start: Expr
     stop: Expr
     known: dict[Expr, Expr]
+    width: int = 0
+    """If not zero, the span is either empty or this long."""
 
     @classmethod
     def whole(cls, axis: Axis) -> Span:
@@ -66,6 +68,22 @@ def split(span: Span, axis: Axis, roots: Sequence[Expr]) -> tuple[Span, dict[Exp
     if len(used) == 1:
         outside |= dict.fromkeys(used, FALSE)
     return inside._replace(known=inside.known | plain), outside
+
+
+def in_vectors(span: Span, inside: Span, outside: dict[Expr, Expr], width: int) -> list[Span] | None:
+    """Whole vectors of `inside`, one vector under the original masks, and the rest of `span`.
+
+    No part is then left with a remainder that the C compiler would run one element at a time.
+    """
+    if inside.start.kind != "const" or inside.start.value:
+        return None
+    full, reach = inside.stop & -width, inside.stop + (width - 1) & -width
+    parts = [inside._replace(stop=simplified(full), known=span.known | inside.known)]
+    if simplified(full) is not simplified(reach):
+        parts.append(Span(simplified(full), simplified(reach), {}, width))
+    if span.stop is not inside.stop:
+        parts.append(Span(simplified(reach), span.stop, span.known | outside))
+    return parts
 
 
 def with_linear_addresses(roots: Sequence[Expr], axis: Axis) -> tuple[Expr, ...]:

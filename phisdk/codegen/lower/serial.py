@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from phisdk.codegen.lower.base import Lowering
-from phisdk.codegen.lower.bounds import Span, narrowed, split, with_linear_addresses
+from phisdk.codegen.lower.bounds import Span, in_vectors, narrowed, split, with_linear_addresses
 from phisdk.codegen.lower.dot import lower_dot
-from phisdk.codegen.lower.serial_reductions import lower_reduce, lower_scan
+from phisdk.codegen.lower.serial_reductions import lower_reduce, lower_scan, reduce_while_assigning
 from phisdk.codegen.lower.statements import Features
 from phisdk.codegen.lower.transposition import Transposer
 from phisdk.codegen.target import Target
 from phisdk.core.dtype import DataType
 from phisdk.core.shapes import Shape
-from phisdk.ir.expr import Expr
+from phisdk.ir.expr import Expr, walk
 from phisdk.ir.simplify import substitute
 from phisdk.ir.statements import (
     Assign,
@@ -27,7 +28,7 @@ from phisdk.ir.statements import (
     map_expressions,
     walk_statements,
 )
-from phisdk.ir.tiles import TRUE, Axis, axes_in, axes_of, conjuncts, select, shape_of
+from phisdk.ir.tiles import ACCESSES, TRUE, Axis, axes_in, axes_of, conjuncts, exact_sum, select, shape_of
 
 SHORT_AXIS = 128
 """Up to this size, a loop with run-time bounds costs more to start than to run."""
@@ -49,6 +50,17 @@ class SerialLowering(Lowering):
 
     def lanes(self, dtype: DataType) -> int:
         return max(self.target.vector_bytes // dtype.itemsize, 1)
+
+    def lowered(self, block: Block) -> Block:
+        waiting = deque(block)
+        with self.into([]) as result:
+            while waiting:
+                statement = waiting.popleft()
+                if waiting and reduce_while_assigning(self, statement, waiting[0]):
+                    waiting.popleft()
+                else:
+                    self.lower(statement)
+        return result
 
     def lower_reduce(self, statement: Reduce) -> None:
         lower_reduce(self, statement)
@@ -83,25 +95,37 @@ class SerialLowering(Lowering):
         simd = self.vectorizes and not in_order
         is_short = inner.size <= SHORT_AXIS
         slow = self._precompute_wraparound(inner, _roots(body)) if simd and outer else {}
-        with self.rows(outer, inner, mask) as span:
-            body = _knowing(body, span.known)
-            parts = self.parts(span._replace(known={}), inner, _roots(body), simd)
-            plain = parts[0]
+        with self.rows(outer, inner, mask) as (known, span):
+            body = _knowing(body, known)
+            if not simd:
+                return self._run(span, inner, body, simd)
+            roots = _roots(body)
+            plain, *others = self.parts(span, inner, roots, self._vector_length(roots))
             is_full = plain.is_whole(inner)
-            if simd and is_short and is_full is not TRUE:
+            if is_short and is_full is not TRUE:
                 with self.into([]) as fast:
                     self._run(Span.whole(inner)._replace(known=plain.known), inner, body, simd)
                 with self.into([]) as general:
-                    self._run(span._replace(known=slow), inner, body, simd)
+                    self._run(Span.whole(inner)._replace(known=slow), inner, body, simd)
                 self.add(If(is_full, fast, general))
             else:
-                for part in parts:
-                    known = part.known if part is plain else slow | part.known
-                    self._run(part._replace(known=known), inner, body, simd)
+                self._run(plain, inner, body, simd)
+                for part in others:
+                    self._run(part._replace(known=slow | part.known), inner, body, simd)
+
+    def _vector_length(self, roots: list[Expr]) -> int:
+        """The compiler fills a register with the narrowest type that the loop moves."""
+        sizes = [node.dtype.itemsize for node in walk(roots) if node.kind in ACCESSES]
+        return max(self.target.vector_bytes // min([*sizes, 4]), 1)
 
     @contextmanager
-    def rows(self, outer: list[Axis], inner: Axis, mask: Expr) -> Iterator[Span]:
-        """Loops over the `outer` axes as far as `mask` allows. Yields what it allows of `inner`."""
+    def rows(
+        self, outer: list[Axis], inner: Axis, mask: Expr
+    ) -> Iterator[tuple[dict[Expr, Expr], Span]]:
+        """Loops over the `outer` axes as far as `mask` allows.
+
+        Yields what then holds, and the part of `inner` that the rest of the mask allows.
+        """
         known: dict[Expr, Expr] = {}
         waiting = conjuncts(mask)
         with ExitStack() as loops:
@@ -112,22 +136,28 @@ class SerialLowering(Lowering):
                 known |= span.known
                 waiting = [x for x in waiting if x not in known]
                 loops.enter_context(self.loop(span.start, span.stop, over=axis))
-            yield narrowed(Span.whole(inner)._replace(known=known), inner, waiting)
+            yield known, narrowed(Span.whole(inner), inner, waiting)
 
-    def parts(self, span: Span, axis: Axis, roots: list[Expr], simd: bool) -> list[Span]:
+    def parts(self, span: Span, axis: Axis, roots: list[Expr], width: int) -> list[Span]:
         """The part of `span` that needs no masks, and then the others."""
-        if not simd:
-            return [span]
         inside, outside = split(span, axis, roots)
-        others = [Span(span.start, inside.start, outside), Span(inside.stop, span.stop, outside)]
+        if axis.size % width == 0 and (parts := in_vectors(span, inside, outside, width)):
+            return parts
+        known = span.known | outside
+        others = [Span(span.start, inside.start, known), Span(inside.stop, span.stop, known)]
+        inside = inside._replace(known=span.known | inside.known)
         return [inside, *(part for part in others if part.start is not part.stop)]
 
     def _run(self, span: Span, axis: Axis, body: Block, simd: bool) -> None:
         body = _knowing(body, span.known)
         if simd:
             body = map_expressions(body, partial(with_linear_addresses, axis=axis))
-        with self.loop(span.start, span.stop, over=axis, simd=simd):
-            self.block += body
+        if not span.width:
+            with self.loop(span.start, span.stop, over=axis, simd=simd):
+                self.block += body
+            return
+        with self.when(span.start < span.stop), self.loop(0, span.width, simd=simd) as lane:
+            self.block += _knowing(body, {axis.coordinate: exact_sum(span.start, lane)})
 
     def _precompute_wraparound(self, inner: Axis, roots: list[Expr]) -> dict[Expr, Expr]:
         """An edge tile that wraps around with `%` should divide once, and not in every row."""

@@ -22,7 +22,8 @@ typedef unsigned char u8; typedef signed char i8; typedef unsigned short u16; ty
 typedef unsigned u32; typedef int i32; typedef unsigned {int64} u64; typedef {int64} i64;"""
 
 # Each function comes after those that it calls. `$` stands for the float32 suffix, and `@` for
-# the language's multiply-add.
+# the language's multiply-add. Adding 1.5 * 2**23 leaves a rounded integer in a float's low bits;
+# the exponentials add 64 more or 2 less, so that their exponent is in range until the last product.
 _SOURCE = """
 float phi_fma(float a, float b, float c) { return @; }
 
@@ -65,28 +66,28 @@ i64 phi_power(i64 x, i64 y) {
 
 float phi_pow(float x, float y) { return y == 2 ? x * x : y == 3 ? x * x * x : pow$(x, y); }
 
-float phi_scaled(float x, float shifted) {
-  i32 n = (i32)phi_float_bits(shifted) - 0x4b400000;
-  return x * phi_float((u32)((n >> 1) + 127) << 23) * phi_float((u32)(n - (n >> 1) + 127) << 23);
+float phi_scaled(float x, float shifted, int is_small) {
+  float near = phi_float(phi_float_bits(x) + (phi_float_bits(shifted) << 23));
+  return near * (is_small ? 5.421010862427522e-20f : 4.0f);
 }
 
 float phi_exp(float x) {
-  float near = x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x;
-  float shifted = phi_fma(near, 1.442695f, 12582912.0f), n = shifted - 12582912.0f;
-  float r = phi_fma(n, 2.1219444e-4f, phi_fma(n, -0.693359375f, near));
+  float shift = x < 0 ? 12582976.0f : 12582910.0f;
+  float shifted = phi_fma(x, 1.442695f, shift), n = shifted - shift;
+  float r = phi_fma(n, 2.1219444e-4f, phi_fma(n, -0.693359375f, x));
   float p = phi_fma(r, phi_fma(r, 0.0013927426f, 0.008363776f), 0.041666545f);
-  p = phi_fma(r * r, phi_fma(r, phi_fma(r, p, 0.16666573f), 0.5f), r) + 1.0f;
-  p = phi_scaled(p, shifted);
-  return x < -104.0f ? 0.0f : p;
+  p = phi_fma(r, phi_fma(r, phi_fma(r, phi_fma(r, p, 0.16666573f), 0.5f), 1.0f), 1.0f);
+  p = phi_scaled(p, shifted, x < 0);
+  return x < -104.0f ? 0.0f : x < 89.0f ? p : x * 3e38f;
 }
 
 float phi_exp2(float x) {
-  float near = x < -151.0f ? 0.0f : x > 129.0f ? 129.0f : x;
-  float shifted = near + 12582912.0f, r = near - (shifted - 12582912.0f);
+  float shift = x < 0 ? 12582976.0f : 12582910.0f;
+  float shifted = x + shift, r = x - (shifted - shift);
   float p = phi_fma(r, phi_fma(r, 1.5370715e-4f, 0.0013399858f), 0.009618374f);
   p = phi_fma(r, phi_fma(r, phi_fma(r, p, 0.05550329f), 0.24022648f), 0.6931472f);
-  p = phi_scaled(phi_fma(r, p, 1.0f), shifted);
-  return x < -151.0f ? 0.0f : p;
+  p = phi_scaled(phi_fma(r, p, 1.0f), shifted, x < 0);
+  return x < -151.0f ? 0.0f : x < 128.0f ? p : x * 3e38f;
 }
 
 float phi_log(float x) {

@@ -45,7 +45,7 @@ void phi_kernel(long long item, void *const *pointers, const void *arguments) {{
     function="static inline __attribute__((always_inline))",
     simd="SIMD",
     shuffle="SHUFFLE({first}, {second}, {lanes})",
-    prefetch="__builtin_prefetch({address}, 0, 2)",
+    prefetch="__builtin_prefetch({address})",
     multiply_add="MULTIPLY_ADD(a, b, c)",
     contract="CONTRACT",
     tiny=TINY,

@@ -21,7 +21,18 @@ _OPTIONS = [
     "-shared", "-fPIC", "-pipe", "-w", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off",
     "-fno-strict-aliasing", "-fno-stack-protector", "-fno-asynchronous-unwind-tables",
 ]  # fmt: skip
-_GCC_VECTORIZER = ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fpeel-loops"]
+_GCC_VECTORIZER = [
+    "-ftree-vectorize",
+    "-fvect-cost-model=dynamic",
+    "-fpeel-loops",
+    # A loop over one vector must not be unrolled before it is vectorized, nor become a memcpy.
+    "--param=max-completely-peel-times=4",
+    "-fno-tree-loop-distribute-patterns",
+    # These turn selections into branches that the vectorizer cannot undo.
+    "-fno-thread-jumps",
+    "-fno-tree-pre",
+    "-fno-tree-sink",
+]
 
 
 def find_compiler() -> list[str]:

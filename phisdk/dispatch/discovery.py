@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -88,6 +91,8 @@ def _add(backend: Backend) -> None:
 
 def _search(name: str | None) -> None:
     """Load plugins until `name` is known, likeliest first; for None, load them all."""
+    if os.environ.get("PHISDK_PLACE", "").strip() and find_spec("torch"):
+        import_module("torch")  # It opens devices, which must not happen inside a plugin's import.
     with _LOCK:
         while _unloaded() and name not in _BACKENDS:
             likely = [e for e in _unloaded() if e.name == name]

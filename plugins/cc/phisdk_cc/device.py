@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
+import os
 import struct
 import sys
 import tempfile
@@ -49,6 +50,7 @@ class Processor(Device):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
+        self.capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         self.toolchain = toolchain = Toolchain()
         key = repr((toolchain.identity, pool.SOURCE))
         self._launch = cached_binary(

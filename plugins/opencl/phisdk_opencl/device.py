@@ -21,6 +21,8 @@ TINY = "// Not worth optimizing."
 @cache
 def find_devices() -> list[Any]:
     """The usable devices of every platform, processors last."""
+    # PoCL would compile each kernel again at its first launch, although it has the binary.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:

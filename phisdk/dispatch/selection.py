@@ -170,7 +170,11 @@ def _describe_failure(ctx: KernelContext, passed_over: list[tuple[str, str]]) ->
     layout = next((meta.layout for meta in ctx.tensors.values()), DataLayout.NCHW)
     keys = dict.fromkeys(str(key) for kernel in backend.kernels(ctx.op) for key in kernel.keys)
     key = str(KernelKey(backend.name, layout, ctx.dtype))
-    parts = [f"every kernel for {key} declines" if key in keys else f"no kernel takes {key}"]
+    any_layout = str(KernelKey(backend.name, DataLayout.ANY, ctx.dtype))
+    declined = key in keys or any_layout in keys
+    parts = [f"every kernel for {key} declines" if declined else f"no kernel takes {key}"]
     parts += [f"{name}: {objection}" for name, objection in passed_over]
-    parts += [f"the keys that exist are {', '.join(keys)}"] if keys else []
+    # Where a kernel takes this dtype in any layout, no other key would have helped.
+    if keys and any_layout not in keys:
+        parts.append(f"the keys that exist are {', '.join(keys)}")
     return "; ".join(parts)

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from typing import Any
 
+from phisdk.core.errors import DTypeError
 from phisdk.core.tensor import Tensor
 from phisdk.dispatch.context import KernelContext
 from phisdk.dispatch.op import OPS
@@ -58,4 +59,6 @@ def _run(ctx: KernelContext, node: Expr, args: list[Tensor], values: tuple[Any, 
             if not ctx.formula.axes:
                 return rows
             return OPS[kind].function(rows, ctx.formula.axes, True).astype(node.dtype)
+        case kind if kind not in OPS:
+            raise DTypeError(f"only a generated kernel can compute a {kind}")
     return OPS[node.kind].function(*args)

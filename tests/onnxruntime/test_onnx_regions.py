@@ -166,6 +166,11 @@ def test_where_keeps_the_sign_of_zero(device, wrap):
     assert_close(wrap(function)(*native(given, PLACE)), function(*given, torch))
 
 
+def test_an_eager_composite_that_indexes_stays_on_the_device(device):
+    (x,) = randn((3, 5))
+    assert_close(x.to(phisdk.torch.device(PLACE)).roll(2, 1), x.roll(2, 1))
+
+
 def test_ops_without_a_name_of_their_own_join_the_region(device):
     def function(x, i):
         y = F.group_norm(F.mish(F.hardswish(x)), 2)

@@ -74,6 +74,8 @@ class FormulaTranslator:
             case "checked":
                 graph.check(args[1], *expr.value)
                 return args[0]
+            case "position" | "fetch":
+                raise DeclinedError("ONNX reads at computed positions only through its own ops")
         try:
             return self._intrinsic(expr, args)
         except DeclinedError:

@@ -70,7 +70,9 @@ def split(span: Span, axis: Axis, roots: Sequence[Expr]) -> tuple[Span, dict[Exp
     return inside._replace(known=inside.known | plain), outside
 
 
-def in_vectors(span: Span, inside: Span, outside: dict[Expr, Expr], width: int) -> list[Span] | None:
+def in_vectors(
+    span: Span, inside: Span, outside: dict[Expr, Expr], width: int
+) -> list[Span] | None:
     """Whole vectors of `inside`, one vector under the original masks, and the rest of `span`.
 
     No part is then left with a remainder that the C compiler would run one element at a time.

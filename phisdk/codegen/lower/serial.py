@@ -28,7 +28,17 @@ from phisdk.ir.statements import (
     map_expressions,
     walk_statements,
 )
-from phisdk.ir.tiles import ACCESSES, TRUE, Axis, axes_in, axes_of, conjuncts, exact_sum, select, shape_of
+from phisdk.ir.tiles import (
+    ACCESSES,
+    TRUE,
+    Axis,
+    axes_in,
+    axes_of,
+    conjuncts,
+    exact_sum,
+    select,
+    shape_of,
+)
 
 SHORT_AXIS = 128
 """Up to this size, a loop with run-time bounds costs more to start than to run."""

@@ -14,7 +14,18 @@ from phisdk.ir.expr import Expr, walk
 from phisdk.ir.functions import maximum
 from phisdk.ir.simplify import substitute
 from phisdk.ir.statements import Assign, Combiner, Reduce, Scan, Statement
-from phisdk.ir.tiles import TRUE, Axis, Tile, all_of, axes_in, conjuncts, coordinates, exact_sum, literal, sources
+from phisdk.ir.tiles import (
+    TRUE,
+    Axis,
+    Tile,
+    all_of,
+    axes_in,
+    conjuncts,
+    coordinates,
+    exact_sum,
+    literal,
+    sources,
+)
 
 if TYPE_CHECKING:
     from phisdk.codegen.lower.serial import SerialLowering
@@ -56,7 +67,9 @@ def _lane_count(lowering: SerialLowering, statement: Reduce) -> int:
 
 def reduce_while_assigning(lowering: SerialLowering, first: Statement, second: Statement) -> bool:
     """Lowers both in one pass, if the second reduces a value that the first keeps for later."""
-    if not (isinstance(first, Assign) and isinstance(second, Reduce) and second.combiner.identities):
+    if not (
+        isinstance(first, Assign) and isinstance(second, Reduce) and second.combiner.identities
+    ):
         return False
     tile, width = first.target, _lane_count(lowering, second)
     reads = [x for x in walk(second.expressions) if x.kind == "element" and x.value == tile]
@@ -85,7 +98,9 @@ def lower_reduce(lowering: SerialLowering, statement: Reduce) -> None:
     lowering.each(statement.shape, mask, [step], in_order=is_inner)
 
 
-def _reduce_in_lanes(lowering: SerialLowering, statement: Reduce, axis: Axis, width: int, kept: Assign | None = None) -> None:
+def _reduce_in_lanes(
+    lowering: SerialLowering, statement: Reduce, axis: Axis, width: int, kept: Assign | None = None
+) -> None:
     """Each of `width` lanes combines every `width`-th value, and a tree combines the lanes."""
     combiner = statement.combiner
     lane = Axis(len(statement.shape), width)
@@ -101,7 +116,9 @@ def _reduce_in_lanes(lowering: SerialLowering, statement: Reduce, axis: Axis, wi
             lowering.add(Set.of([*cells, *keeping[:1]], [*combiner(cells, later), *keeping[1:]]))
 
     outer, by_row = axes_in(statement.shape)[:-1], []
-    is_block = len(outer) == 1 and outer[0].size % width == 0 and width == lowering.lanes(cells[0].dtype)
+    is_block = (
+        len(outer) == 1 and outer[0].size % width == 0 and width == lowering.lanes(cells[0].dtype)
+    )
     if is_block and lowering.transposer and combiner.identities and statement.mask is TRUE:
         by_row = [lowering.tile(partial.dtype, (outer[0].size, width)) for partial in partials]
     with lowering.rows(outer, axis, mask) as (known, span):

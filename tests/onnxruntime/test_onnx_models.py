@@ -53,8 +53,7 @@ def test_a_model_is_one_region_and_stays_right(name):
     instances[0].load_state_dict(second.state_dict())
     assert check(instances[0], second, x) == ["region"]
     for step in range(20):
-        launches = check(instances[0], second, example(name, step), **options)
-        assert options or launches == ["region"]
+        assert check(instances[0], second, example(name, step), **options) == ["region"]
 
 
 GENERATE = """

@@ -8,6 +8,7 @@ BIN := .venv/bin
 demo: .venv/demo-installed
 	$(BIN)/phisdk devices
 	$(BIN)/phisdk run $(MODEL) --place sim
+	$(BIN)/phisdk run $(MODEL) --place cc --compile
 	$(BIN)/phisdk run $(MODEL) --place gpu_interp
 	@if $(BIN)/phisdk explain add --place gpu >/dev/null 2>&1; then \
 		$(BIN)/phisdk run $(MODEL) --place gpu; else echo "No GPU here: skipping --place gpu."; fi

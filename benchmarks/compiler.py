@@ -113,9 +113,8 @@ def main():
 
         mine, peer = race([on_device, partial(theirs, *plain)])
         shapes = ", ".join(dict.fromkeys("x".join(map(str, x.shape)) for x in plain))
-        print(
-            f"| {kind} {name} | {shapes} | {1e3 * mine:.3g} | {1e3 * peer:.3g} | {mine / peer:.2f} |"
-        )
+        times = f"{1e3 * mine:.3g} | {1e3 * peer:.3g} | {mine / peer:.2f}"
+        print(f"| {kind} {name} | {shapes} | {times} |")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ from phisdk.core.errors import FallbackWarning, InvalidArgumentError
 if TYPE_CHECKING:
     from phisdk.cli.models.task import Output, Task
 
+WARM_RUNS, WARM_SECONDS = 10, 1.0
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
@@ -76,10 +78,12 @@ def run(args: argparse.Namespace) -> int:
     task, _, loaded = timed(f"Loading {args.model.strip()}", lambda: _load(args))
     expected, cpu_seconds, ran = timed("Running on PyTorch's CPU", task.reference)
     progress.print(loaded, ran, sep="\n", style="dim")
+    cpu_warm_seconds, _ = stage("Timing PyTorch, warm", lambda: _best_time(task))
     stage(f"Moving to {place}", lambda: _move(task, place, args.compile))
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with phisdk.trace() as trace:
             output, seconds = stage(f"Running on {place}", task)
+        warm_seconds, _ = stage(f"Timing {place}, warm", lambda: _best_time(task))
         findings, sections = bring_up.investigate(args, lambda doing: stage(doing, task))
     report = {
         "model": task.name,
@@ -88,11 +92,14 @@ def run(args: argparse.Namespace) -> int:
         "answer": task.answer(output),
         **_compare(output, expected, args.tolerance),
         "launches": trace.launches_by_place[place],
+        "kernels": dict(trace.kernels.most_common()),
         "fallbacks": dict(trace.fallbacks),
         "fallback_reasons": trace.reasons,
         "bytes_moved": trace.bytes_moved,
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,
+        "warm_seconds": warm_seconds,
+        "cpu_warm_seconds": cpu_warm_seconds,
         **findings,
     }
     if args.json:
@@ -129,6 +136,15 @@ def _move(task: Task, place: phisdk.Place, compiled: bool) -> None:
         task.model.forward = torch.compile(task.model.forward, backend="phisdk")
 
 
+def _best_time(task: Task) -> float:
+    times: list[float] = []
+    while len(times) < WARM_RUNS and sum(times) < WARM_SECONDS:
+        start = time.perf_counter()
+        task()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
 def _compare(output: Output, expected: Output, tolerance: float) -> dict[str, Any]:
     steps = min(len(output.values), len(expected.values))
     got, want = output.values[:steps], expected.values[:steps]
@@ -153,16 +169,25 @@ def _table(report: dict[str, Any]) -> Table:
         f"{name} x{count}: {report['fallback_reasons'][name]}"
         for name, count in report["fallbacks"].items()
     ]
+    written = [
+        f"{name} x{n}" for name, n in report["kernels"].items() if name.startswith("triton_")
+    ]
+    warm, cpu_warm = (
+        f"{1e3 * report[key]:,.1f} ms" for key in ("warm_seconds", "cpu_warm_seconds")
+    )
     rows = {
         "answer": report["answer"],
         "difference": f"{difference} from PyTorch, {verdict} {report['tolerance']:.1e}{tokens}",
         "on the device": f"{report['launches']:,} kernels on {report['place']}",
+        "Triton kernels": ", ".join(written),
         "fallen back": "\n".join([f"{sum(report['fallbacks'].values()):,} ops", *fallbacks]),
         "bytes moved": f"{report['bytes_moved']:,} after loading, any first packing included",
-        "time": f"{report['seconds']:.2f} s from cold; PyTorch took {report['cpu_seconds']:.2f} s",
+        "first run": f"{report['seconds']:.2f} s; PyTorch took {report['cpu_seconds']:.2f} s",
+        "warm run": f"{warm}; PyTorch took {cpu_warm}",
     }
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     for name, value in rows.items():
-        table.add_row(name, Text(value))
+        if value or name != "Triton kernels":
+            table.add_row(name, Text(value))
     return table

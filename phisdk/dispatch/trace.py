@@ -14,6 +14,8 @@ class Trace(Observer):
     def __init__(self) -> None:
         self.launches: Counter[str] = Counter()
         """Every kernel run, by op name."""
+        self.kernels: Counter[str] = Counter()
+        """The same launches, by the name of the kernel that was chosen."""
         self.launches_by_place: Counter[Place] = Counter()
         self.fallbacks: Counter[str] = Counter()
         self.reasons: dict[str, str] = {}
@@ -24,6 +26,7 @@ class Trace(Observer):
     def enter(self, event: Event) -> None:
         if event.kind == "launch":
             self.launches[event.name] += 1
+            self.kernels[event.detail] += 1
             self.launches_by_place[event.place] += 1
         elif event.kind == "fallback":
             self.fallbacks[event.name] += 1

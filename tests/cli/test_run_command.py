@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -13,6 +14,7 @@ soundfile = pytest.importorskip("soundfile")
 Image = pytest.importorskip("PIL.Image")
 
 from phisdk.cli.models.inputs import read_audio, read_image
+from support.compiling import require_cc
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "new", "café", "is", "useful"]
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -72,6 +74,15 @@ def test_a_folder_runs_on_sim_by_default(cli, text_model):
     assert (done.status, report["place"], report["fallbacks"]) == (0, "sim:0", {})
     assert report["difference"] < 1e-5
     assert report["launches"] > 0 < report["bytes_moved"]
+
+
+def test_the_report_names_triton_kernels_and_gives_warm_times(cli, text_model):
+    pytest.importorskip("triton")
+    require_cc()
+    report = cli("run", text_model, "--place", "cc", "--json").report
+    assert report["matches"] and report["kernels"]["triton_attention"] == SMALL["num_hidden_layers"]
+    shown = cli("run", text_model, "--place", "cc").out
+    assert "triton_attention" in shown and re.search(r"warm run .* ms; PyTorch took .* ms", shown)
 
 
 def test_labels_are_shown_as_they_are(cli, image_model):

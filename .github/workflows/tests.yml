@@ -15,8 +15,9 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        env: [lint, types, docs, wheel, py311-core, plugin-cpu, plugin-sim, plugin-gpu,
-              plugin-opencl, plugin-onnxruntime, tests, oldest, opdb, slow]
+        env: [lint, types, docs, wheel, py311-core, plugin-cpu, plugin-sim, plugin-cc, plugin-gpu,
+              plugin-opencl, plugin-opencl-groups, plugin-onnxruntime, tests, oldest, opdb, slow,
+              libraries]
         include:
           - { python: "3.12", env: py312-core }
           - { python: "3.13", env: py313-core }

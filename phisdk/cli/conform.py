@@ -60,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout", type=float, default=TIMEOUT, help="seconds after which a case counts as hung"
     )
     parser.add_argument(
+        "--jobs", type=int, help="processes to use; default: one, or every core if kernels compile"
+    )
+    parser.add_argument(
         "-v", "--verbose", action="store_true", help="show every failure, and each op's route"
     )
 
@@ -90,13 +93,15 @@ def run(args: argparse.Namespace) -> int:
 def _run_kit(args: argparse.Namespace, progress: Callable[[Result, int], None]) -> Report:
     if args.samples or args.exceptions:
         raise InvalidArgumentError("--samples and --exceptions need --torch")
-    chosen = {name: getattr(args, name) for name in ("ops", "dtypes", "checks", "timeout")}
+    chosen = {name: getattr(args, name) for name in ("ops", "dtypes", "checks", "timeout", "jobs")}
     return conform(args.backend, progress=progress, **chosen)
 
 
 def _run_databases(args: argparse.Namespace, progress: Callable[[Result, int], None]) -> Report:
     if args.dtypes or args.checks:
         raise InvalidArgumentError("with --torch, name suites in place of --dtypes and --checks")
+    if args.jobs is not None:
+        raise InvalidArgumentError("--jobs does not apply to --torch")
     if args.samples < 0 or not 0 < args.timeout < 1e6:
         raise InvalidArgumentError("--samples and --timeout must be positive numbers")
     place, names = str(Place(args.backend)), suites.suite_names(args.torch)

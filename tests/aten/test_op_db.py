@@ -1,4 +1,4 @@
-"""PyTorch's databases on `sim`, by `phisdk conform --torch`."""
+"""PyTorch's databases on `sim` and `cc`, by `phisdk conform --torch`."""
 
 import json
 import subprocess
@@ -13,6 +13,7 @@ pytest.importorskip("expecttest")
 from phisdk.cli import main
 from phisdk.dispatch.op import OPS
 from phisdk.testing.torch_db.suites import MAIN_SUITE, SUITES
+from support.compiling import require_cc
 from support.torch_device import core_overloads
 
 RIGHT_SHARE, NATIVE_SHARE = 0.99, 0.75
@@ -41,8 +42,8 @@ def is_right(result):
     return all(failure["case"] in ("wider", "strides") for failure in result["failures"])
 
 
-def check_suite(suite, *options):
-    status, results = conform("sim", "--torch", suite, "--timeout", "900", *options)
+def check_suite(suite, *options, place="sim"):
+    status, results = conform(place, "--torch", suite, "--timeout", "900", *options)
     assert status == 0, [x for x in results if x["status"] in ("wrong", "crashed")]
     counts = Counter(result["status"] for result in results)
     right, native = sum(map(is_right, results)) / len(results), counts["native"] / len(results)
@@ -66,6 +67,13 @@ def test_a_few_samples_of_every_entry():
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_sample_is_right_or_listed(suite):
     check_suite(suite)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+def test_every_sample_is_right_or_listed_on_cc():
+    require_cc()
+    check_suite(MAIN_SUITE, place="cc")
 
 
 def test_faults_are_found_and_the_run_goes_on(tmp_path):
@@ -93,6 +101,8 @@ def test_faults_are_found_and_the_run_goes_on(tmp_path):
         (["--torch", "--dtypes", "float16"], "name suites"),
         (["--torch", "--exceptions", __file__], "[[exception]] tables"),
         (["--samples", "2"], "need --torch"),
+        (["--torch", "--jobs", "2"], "does not apply"),
+        (["--jobs", "0"], "at least one job"),
     ],
 )
 def test_bad_options_are_refused(options, cause, capsys):

@@ -10,7 +10,7 @@ collect_ignore_glob = [] if find_spec("torch") else ["test_*.py"]
 def pytest_itemcollected(item):
     """Through PyTorch, a backend that compiles or interprets each kernel takes seconds a test."""
     place = item.callspec.params.get("any_place") if hasattr(item, "callspec") else None
-    if place in ("gpu_interp", "opencl") and "phi" in item.fixturenames:
+    if place in ("gpu_interp", "cc", "opencl") and "phi" in item.fixturenames:
         item.add_marker(pytest.mark.slow)
 
 

@@ -38,6 +38,12 @@ def test_the_variable_opens_devices_in_order(first_import, place, opened):
     assert run_python(code, env=environment(place)).strip() == opened
 
 
+def test_the_native_interface_may_open_the_device_first():
+    pytest.importorskip("triton")  # Its import of torch is what this guards against.
+    code = "import phisdk; print(phisdk.ops.add(phisdk.tensor([1.0], 'gpu_interp'), 1).item())"
+    assert run_python(code, env=environment("gpu_interp")) == "2.0\n"
+
+
 @pytest.mark.parametrize(
     ("place", "alias", "cause"),
     [("acme", "", "no backend named 'acme'"), ("sim", "maybe", "PHISDK_CUDA_ALIAS must be 1 or 0")],

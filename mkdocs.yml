@@ -18,6 +18,7 @@ nav:
       - dispatch.md
       - plugin-api.md
       - c-dialect.md
+      - compiler.md
       - onnx.md
       - fused-ops.md
       - conformance.md

@@ -9,6 +9,8 @@ nav:
       - pytorch.md
       - pytorch-coverage.md
       - compile.md
+      - triton.md
+      - cc.md
       - distributed.md
       - tensors.md
       - command.md

@@ -169,21 +169,17 @@ def _table(report: dict[str, Any]) -> Table:
         f"{name} x{count}: {report['fallback_reasons'][name]}"
         for name, count in report["fallbacks"].items()
     ]
-    written = [
-        f"{name} x{n}" for name, n in report["kernels"].items() if name.startswith("triton_")
-    ]
-    warm, cpu_warm = (
-        f"{1e3 * report[key]:,.1f} ms" for key in ("warm_seconds", "cpu_warm_seconds")
-    )
+    kernels = [f"{name} x{count}" for name, count in report["kernels"].items()]
+    warm, cpu_warm = 1e3 * report["warm_seconds"], 1e3 * report["cpu_warm_seconds"]
     rows = {
         "answer": report["answer"],
         "difference": f"{difference} from PyTorch, {verdict} {report['tolerance']:.1e}{tokens}",
         "on the device": f"{report['launches']:,} kernels on {report['place']}",
-        "Triton kernels": ", ".join(written),
+        "Triton kernels": ", ".join(text for text in kernels if text.startswith("triton_")),
         "fallen back": "\n".join([f"{sum(report['fallbacks'].values()):,} ops", *fallbacks]),
         "bytes moved": f"{report['bytes_moved']:,} after loading, any first packing included",
         "first run": f"{report['seconds']:.2f} s; PyTorch took {report['cpu_seconds']:.2f} s",
-        "warm run": f"{warm}; PyTorch took {cpu_warm}",
+        "warm run": f"{warm:,.1f} ms; PyTorch took {cpu_warm:,.1f} ms",
     }
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)

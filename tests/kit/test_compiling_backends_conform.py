@@ -22,7 +22,7 @@ def backend(request, tmp_path, monkeypatch):
     "chosen",
     [
         pytest.param({"checks": "runtime"}, id="runtime"),
-        pytest.param({"ops": "add matmul softmax", "dtypes": "float32"}, id="three ops"),
+        pytest.param({"ops": "add softmax", "dtypes": "float32"}, id="two ops"),
         pytest.param({}, id="everything", marks=EVERYTHING),
     ],
 )

@@ -1,1 +1,1 @@
-"""One lowering of calls to loops, and the C printer for it."""
+"""The kernel compiler: from a call to loops, to a scheduled kernel, to C or Triton source."""

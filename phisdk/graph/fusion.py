@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from phisdk.dispatch.config import Mode
 from phisdk.dispatch.discovery import get_backend
+from phisdk.dispatch.kernel import Kernel
 from phisdk.dispatch.selection import select
 from phisdk.graph.epilogues import with_epilogue
 from phisdk.graph.fused import fused_node
@@ -39,6 +40,12 @@ def _generates(node: Node) -> bool:
     return here and bool(get_backend(ctx.place).kernels(None))
 
 
+def _is_generated(kernel: Kernel) -> bool:
+    """A generator also registers written kernels, and fusing their ops would bypass them."""
+    general = get_backend(kernel.backend).kernels(None)
+    return kernel.generated and any(other.build is kernel.build for other in general)
+
+
 class _Fuser:
     def __init__(self, program: Program, mode: Mode) -> None:
         self.nodes, self.mode = program.nodes, mode
@@ -63,7 +70,7 @@ class _Fuser:
     def form(self, node: Node) -> Form | None:
         choice = select(node.ctx, self.mode)
         runs_here = choice.kernel or (choice.route == "decomposition" and fuses_whole(node))
-        is_generated = bool(choice.kernel and choice.kernel.generated)
+        is_generated = bool(choice.kernel and _is_generated(choice.kernel))
         return form_of(node.ctx, is_generated) if runs_here and _generates(node) else None
 
     def run(self) -> list[Node]:

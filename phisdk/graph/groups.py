@@ -18,7 +18,7 @@ MOST_TENSORS = 20
 LONGEST_ROW = 1 << 15
 """A longer reduction has few rows to share out, so no other full-size result waits for it."""
 _PROLOGUE_REPEATS = 64
-"""A product computes an operand once for each tile, so only a few tiles may need it."""
+"""How often a product may read each element of an operand that it also has to compute."""
 _CHEAP = frozenset(
     ["add", "sub", "mul", "neg", "square", "copy", "full", "iota", "where", "cat", "pad", "flip"]
 )

@@ -13,7 +13,7 @@ from phisdk import ops
 from phisdk.codegen.compiler import Compiled
 from support.compiling import open_place
 from support.installing import python
-from support.programs import assert_close, compiled, launched, randn
+from support.programs import assert_close, compiled, launched, native, randn
 
 F = torch.nn.functional
 LONG = 1 << 18
@@ -99,6 +99,15 @@ def test_indexed_loads_fuse(cc, name):
     result, names = launched(compiled(INDEXED[name]), x.to(cc), ROWS.to(cc))
     assert_close(result, INDEXED[name](x, ROWS))
     assert len(names) == 1, names
+
+
+def test_fusion_does_not_bypass_a_written_matmul():
+    pytest.importorskip("triton")
+    (x,) = randn((64, 64))
+    program = phisdk.graph.compile(lambda a: ops.relu(a @ a + 1))
+    result, names = launched(program, *native([x], "gpu_interp"))
+    assert_close(result, (x @ x + 1).relu(), 1e-3)
+    assert names == ["fused_matmul"]
 
 
 def test_a_fused_gather_still_checks_its_indices(cc):

@@ -234,6 +234,17 @@ def test_outputs_may_be_each_other_s_inputs(check):
         check(ours, lambda x, y: torch.cat([y + 1, x * y]), torch.randn(size), torch.randn(size))
 
 
+def test_a_weight_gradient_keeps_its_small_tiles(check):
+    def ours(grad, x):
+        return ops.conv2d_weight_gradient(grad, x, (3, 2))
+
+    def theirs(grad, x):
+        return torch.nn.grad.conv2d_weight(x, (5, 3, 3, 2), grad)
+
+    images = torch.randn(2, 5, 5, 5), torch.randn(2, 7, 6, 3)
+    check(ours, theirs, *(x.permute(0, 3, 1, 2) for x in images), atol=1e-4, rtol=1e-4)
+
+
 def test_matmul_accumulates_wide(check):
     ones = torch.ones(4, 4096, dtype=torch.bfloat16)
     check(ops.linear, F.linear, ones, ones)

@@ -10,7 +10,7 @@ from phisdk.codegen.formulas import INDEXED_OPS, formula_of, read_strides
 from phisdk.codegen.loops import Fault, Loops, Lowered, Number, Operand, Step, Store
 from phisdk.codegen.safety import make_safe
 from phisdk.core.dtype import DataType
-from phisdk.core.errors import OutOfRangeError, PhiError
+from phisdk.core.errors import NoKernelError, OutOfRangeError, PhiError
 from phisdk.core.shapes import Shape, collapse, contiguous_strides, memory_order
 from phisdk.dispatch.context import KernelContext
 from phisdk.ir.tiles import TRUE
@@ -120,7 +120,8 @@ class _Builder:
 
 def _formula(ctx: KernelContext, supported: Supported) -> Lowered:
     formula, first_input = formula_of(ctx), len(ctx.outputs)
-    assert formula
+    if formula is None:
+        raise NoKernelError(f"this call of {ctx.op} cannot be lowered to loops")
     shape = formula.shape
     reduces = formula.axes or any(node.kind in s.REDUCTIONS for node in s.walk(formula.outputs))
     builder = _Builder(ctx, shape, formula.axes if reduces else None)

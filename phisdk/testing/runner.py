@@ -28,7 +28,7 @@ from phisdk.testing.results import Failure, Report, Result
 
 TIMEOUT = 120.0
 _LOG_LINES = 12
-_MOST_GROWTH = 600 << 20
+_MOST_GROWTH = 450 << 20
 """Some drivers never release a compiled kernel, so a worker that grows by more is replaced."""
 _MOST_JOBS = 8
 Names = str | Iterable[Any]

@@ -33,7 +33,7 @@ def _later(module: str, name: str) -> Callable[[KernelContext], Any]:
     def call(ctx: KernelContext) -> Any:
         return is_installed() and attrgetter(name)(import_module(f"{__name__}.{module}"))(ctx)
 
-    call.__name__ = name
+    call.__name__ = name if is_installed() else "the lack of torch or triton"
     return call
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from phisdk.core.dtype import DataType, Kind
 from phisdk.core.shapes import Shape
 from phisdk.core.tensor import Tensor
@@ -11,11 +13,15 @@ from phisdk.dispatch.op import Result
 from phisdk.dispatch.params import Dim, Input
 from phisdk.dispatch.samples import Data, Sample
 from phisdk.ops._declare import REAL, require, require_kind
-from phisdk.ops.arithmetic import mul
-from phisdk.ops.creation import copy, copy_
+from phisdk.ops.arithmetic import add, mul
+from phisdk.ops.arrangement import cat
+from phisdk.ops.creation import copy, copy_, iota
 from phisdk.ops.indexing import gather
+from phisdk.ops.reductions import amax
 
 _ROWS = [Sample((3, 67), 1), Sample((5, 3, 4), 0), Sample((1031,), 0), Sample((), 0)]
+_LEAST_CHUNK = 8
+"""With shorter chunks, narrowing a row down for `topk` costs more than sorting all of it."""
 
 
 def _one_axis(ctx: KernelContext) -> Shape:
@@ -61,10 +67,35 @@ def sort(x: Tensor, dim: Dim = -1, descending: bool = False) -> tuple[Tensor, Te
     return gather(x, dim, order), order
 
 
-@composite(output_count=2, samples=[Sample((3, 67), 5), Sample((9, 4), 2, 0, False)])
+@composite(
+    output_count=2,
+    samples=[Sample((3, 67), 5), Sample((9, 4), 2, 0, False), Sample((261, 3), 3, 0)],
+)
 def topk(x: Tensor, k: int, dim: Dim = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest values in order, and their positions."""
     require(0 <= k <= (x.shape[dim] if x.ndim else 1), f"k = {k} is out of range for {x.meta}")
-    order = argsort(x, dim, largest)
-    order = order.narrow(dim, 0, k) if x.ndim else order
+    chunk = math.isqrt(x.shape[dim] // k) if x.ndim and k else 0
+    # The least of a chunk would be NaN if it holds one, although NaN sorts last.
+    if largest and chunk >= _LEAST_CHUNK:
+        rows = x.movedim(dim, -1)
+        candidates = _candidates(rows, k, chunk)
+        best = argsort(gather(rows, -1, candidates), -1, True).narrow(-1, 0, k)
+        order = gather(candidates, -1, best).movedim(-1, dim)
+    else:
+        order = argsort(x, dim, largest)
+        order = order.narrow(dim, 0, k) if x.ndim else order
     return gather(x, dim, order), order
+
+
+def _candidates(rows: Tensor, k: int, chunk: int) -> Tensor:
+    """Ascending positions that include each row's `k` largest values.
+
+    Those lie in the `k` chunks with the largest maxima, or after the last whole chunk.
+    """
+    *batch, length = rows.shape
+    count, left_over = divmod(length, chunk)
+    maxima = amax(rows.narrow(-1, 0, count * chunk).reshape(*batch, count, chunk), -1)
+    chosen, _ = sort(argsort(maxima, -1, True).narrow(-1, 0, k), -1)
+    within = add(mul(chosen.unsqueeze(-1), chunk), iota(chunk, rows.place))
+    last = add(iota(left_over, rows.place), count * chunk).expand(*batch, left_over)
+    return cat([within.reshape(*batch, k * chunk), last], -1)

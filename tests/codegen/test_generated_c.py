@@ -170,6 +170,17 @@ def test_sort_is_stable_with_nan_largest(check, descending):
     check(ops.argsort, reference, x, 0, descending)
 
 
+@pytest.mark.parametrize(("shape", "k"), [((3, 1031), 7), ((2, 4096), 1), ((0, 700), 2)])
+def test_the_top_of_a_long_row_keeps_the_order_of_a_stable_sort(check, shape, k):
+    x = torch.randint(-200, 200, shape).float()
+    x[:1, 500::170] = NAN
+    x[1:2, -1] = INF
+
+    order = x.argsort(dim=1, descending=True, stable=True)[:, :k]
+    check(lambda x: ops.topk(x, k)[1], lambda x: order, x)
+    check(lambda x: ops.topk(x, k)[0], lambda x: x.gather(1, order), x)
+
+
 def test_indexing(check):
     table, index = torch.randn(11, 67), torch.randint(11, (50, 67))
     check(ops.gather, torch.gather, table, 0, index)

@@ -73,7 +73,7 @@ def test_one_long_row_is_shared_among_workgroups(ours, theirs, monkeypatch):
     x = np.random.default_rng(0).integers(-9, 9, LONG).astype(np.float32)
     with phisdk.config(fallback="error"):
         np.testing.assert_array_equal(ours(phisdk.tensor(x, place)).numpy(), theirs(x))
-    assert min(groups for groups, work in launches if work >= LONG) >= 16
+    assert min(groups for groups, work in launches if work > LONG // 2) >= 16
 
 
 ROWS = torch.tensor([2, 0, 3, 2])

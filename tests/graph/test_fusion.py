@@ -166,3 +166,12 @@ def test_recast_reaches_the_same_positions_or_declines():
         strides, offset = recast(*where, own.shape, own.stride(), other.stride())
         assert torch.equal(other.as_strided(view.shape, strides, offset), other.flatten()[view])
     assert recast((8, 6), (6, 1), 0, own.shape, own.stride(), (5, 1, 9)) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_float8_round_trip_rounds(phi, any_place, dtype):
+    def quantized(x):
+        return (x * 30).to(dtype).float() + 1
+
+    (x,) = randn((50,))
+    assert_close(compiled(quantized)(x.to(phi(any_place))), quantized(x), 1e-6)

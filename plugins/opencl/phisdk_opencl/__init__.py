@@ -19,11 +19,6 @@ SYNTAX = CSyntax(
 #define SIMD
 #define TUNING
 #endif
-#ifdef POCL_DEVICE_ADDRESS_BITS  // PoCL 3.1 can lose a store that only some lanes make.
-#define SHARED volatile __local
-#else
-#define SHARED __local
-#endif
 #define SWAP32(p, old, new) atomic_cmpxchg((volatile __global int *)(p), old, new)
 #define SWAP64(p, old, new) atom_cmpxchg((volatile __global long *)(p), old, new)""",
     kernel="""\
@@ -41,7 +36,7 @@ __kernel TUNING void phi_kernel(Arguments a, {buffers}) {{
     multiply_add="fma(a, b, c)",
     contract="#pragma OPENCL FP_CONTRACT ON",
     tiny=TINY,
-    shared="SHARED ",
+    shared="__local ",
     barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",
     compare_and_swap="SWAP{bits}({address}, {expected}, {desired})",
     print_function="printf",

@@ -129,8 +129,9 @@ class OpenCL(Device):
         )
 
     def compile(self, source: str) -> bytes:
-        is_quick = source.startswith(TINY) and is_processor(self.info)
-        options = self.options + ["-cl-opt-disable"] * is_quick
+        # Tiny kernels gain nothing, and PoCL 3.1 gets some optimized kernels with barriers wrong.
+        as_written = is_processor(self.info) and (self.uses_groups or source.startswith(TINY))
+        options = self.options + ["-cl-opt-disable"] * as_written
         return bytes(cl.Program(self.context, source).build(options, cache_dir=False).binaries[0])
 
     def load(self, binary: bytes) -> Callable[..., None]:

@@ -184,6 +184,15 @@ def test_a_device_without_an_index_is_the_current_one(device, second_device, mak
             assert (made.device, made.tolist(), other.device) == (current, [1, 1], x.device)
 
 
+def test_a_compiled_function_follows_the_current_device_past_the_first(device, second_device):
+    others = [x for x in (device, second_device, phisdk.torch.device("sim_xpu")) if x.index]
+    torch.compiler.reset()
+    run, x = torch.compile(lambda x: x.neg().to("phi"), backend="phisdk"), torch.ones(2)
+    for current in others * 2:
+        with torch.phi.device(current):
+            assert run(x).device == current
+
+
 def test_the_current_device_belongs_to_its_thread_and_outlasts_inference_mode(second_device):
     def work():
         with torch.inference_mode():

@@ -11,6 +11,7 @@ import torch
 from phisdk.core.errors import InvalidArgumentError
 from phisdk.core.place import CPU, Place
 from phisdk.graph.recording import check_length
+from phisdk.torch import devices
 from phisdk.torch.compile import _private, attention
 from phisdk.torch.compile.decompositions import decompositions
 from phisdk.torch.compile.graph import CompiledGraph
@@ -33,6 +34,8 @@ def backend(
     if unknown := set(options or ()) - {"place"}:
         raise InvalidArgumentError(f"the only option is 'place', not {sorted(unknown)}")
     check_length(len(module.graph.nodes))
+    if devices.CURRENT.index:  # Dynamo's own guards only tell phi:0 from all the others.
+        _private.recompile_when_changed(devices.__name__, "CURRENT", "index")
     memory = Memory(Place((options or {}).get("place", CPU)))
     attention.keep_whole(module, memory)
     forward, backward = (partial(_compile, memory, flag) for flag in (True, False))

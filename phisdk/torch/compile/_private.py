@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import inductor_prims
@@ -81,3 +84,11 @@ def module_of(node: Any) -> str:
     paths = [path for path, _ in (stack or {}).values() if not path.startswith("G[")]
     path = re.sub(r"\._modules\['(.*?)'\]", r".\1", paths[-1] if paths else "")
     return re.sub(r"^L\['\w+'\](\[\d+\])*\.?", "", path)
+
+
+def recompile_when_changed(module: str, *attributes: str) -> None:
+    """Makes the frame that Dynamo is compiling depend on the value at this path."""
+    source = InstructionTranslator.current_tx().import_source(module)
+    for name in attributes:
+        source = AttrSource(source, name)
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))

@@ -159,8 +159,8 @@ class Atomic(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Statement):
-    """Combines `values` along an axis, in any order. The results have size 1 there."""
+class _AlongAxis(Statement):
+    """The operands that a reduction and a scan have in common."""
 
     results: tuple[Tile, ...]
     shape: Shape
@@ -175,20 +175,15 @@ class Reduce(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Scan(Statement):
+class Reduce(_AlongAxis):
+    """Combines `values` along an axis, in any order. The results have size 1 there."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(_AlongAxis):
     """Each result combines `values` up to its own position along an axis."""
 
-    results: tuple[Tile, ...]
-    shape: Shape
-    axis: int
-    values: tuple[Expr, ...]
-    combiner: Combiner
-    mask: Expr = TRUE
     reverse: bool = False
-
-    @property
-    def targets(self) -> tuple[Hashable, ...]:
-        return self.results
 
 
 @dataclass(frozen=True, eq=False)
